@@ -1,0 +1,13 @@
+"""The errors that bad input raises."""
+
+
+class InferProfError(Exception):
+    """Something that the user can mend. The message names the cause and the remedy."""
+
+
+class ModelError(InferProfError):
+    """A model that can't be found, read or run."""
+
+
+class UnsupportedModelError(ModelError):
+    """A sound model whose architecture or weight type the native engine does not implement."""

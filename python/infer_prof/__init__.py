@@ -1,0 +1,52 @@
+"""An LLM inference profiler. Names are imported on first use, so that the command line starts quickly."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from infer_prof.errors import InferProfError, ModelError, UnsupportedModelError
+    from infer_prof.experiments.bench import bench
+    from infer_prof.experiments.check import check
+    from infer_prof.experiments.gemma import gemma
+    from infer_prof.experiments.machine import machine
+    from infer_prof.experiments.profile import profile
+    from infer_prof.model import Model, Session, load
+    from infer_prof.report import Interrupted, Report
+    from infer_prof.runtimes.torch_matrix import Scenario
+
+__all__ = [
+    "InferProfError",
+    "Interrupted",
+    "Model",
+    "ModelError",
+    "Report",
+    "Scenario",
+    "Session",
+    "UnsupportedModelError",
+    "bench",
+    "check",
+    "gemma",
+    "load",
+    "machine",
+    "profile",
+]
+
+_HOMES = {
+    **dict.fromkeys(("InferProfError", "ModelError", "UnsupportedModelError"), "errors"),
+    **dict.fromkeys(("Model", "Session", "load"), "model"),
+    **dict.fromkeys(("Interrupted", "Report"), "report"),
+    **{command: f"experiments.{command}" for command in ("bench", "check", "gemma", "machine", "profile")},
+    "Scenario": "runtimes.torch_matrix",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module(f"{__name__}._core").VERSION
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m infer_prof`."""
+
+from infer_prof.cli import main
+
+raise SystemExit(main())

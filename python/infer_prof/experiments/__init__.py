@@ -1,0 +1,1 @@
+"""One module a command. Each measures, returns a `Report` and prints nothing."""

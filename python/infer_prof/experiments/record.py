@@ -1,0 +1,50 @@
+"""The start and the end of every experiment's report."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Any, TypeAlias
+
+from infer_prof import _core
+from infer_prof.experiments import hardware
+from infer_prof.report import Report, privacy, summary
+from infer_prof.report.schema import SCHEMA, ReportData
+
+Progress: TypeAlias = Callable[[str], object]
+"""Called with a short line of text whenever a new step starts, and never while the clock runs."""
+
+
+def silent(_: str) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def begin(kind: str, settings: dict[str, Any], threads: int) -> ReportData:
+    return {
+        "schema": SCHEMA,
+        "kind": kind,
+        "status": "ok",
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "software": {
+            "version": _core.VERSION,
+            "commit": _core.COMMIT,
+            "python": platform.python_version(),
+            "libraries": {name: importlib.metadata.version(name) for name in ("numpy", "tokenizers", "httpx")},
+        },
+        "settings": settings,
+        "machine": hardware.describe(threads),
+        "model": None,
+        "runs": [],
+        "warnings": [],
+    }
+
+
+def warn(data: ReportData, code: str, message: str, run: int | None = None) -> None:
+    if not any((notice["code"], notice["message"]) == (code, message) for notice in data["warnings"]):
+        data["warnings"].append({"code": code, "message": message, "run": run})
+
+
+def finish(data: ReportData) -> Report:
+    scrubbed = privacy.scrub(data)
+    summary.summarise(scrubbed)
+    return Report(scrubbed)

@@ -1,0 +1,1 @@
+"""Turns a report into tables and files. A renderer reads a report and measures nothing."""

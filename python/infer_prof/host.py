@@ -1,0 +1,82 @@
+"""What this process may use of the machine: CPUs, memory and the kernel set."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from infer_prof.errors import InferProfError
+
+_ROOT = Path("/")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control groups and their parents, since a limit on any of them holds."""
+    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(group.lstrip("/"))
+            yield from (mount / folder for folder in (relative, *relative.parents))
+
+
+def usable_cpus() -> list[int]:
+    """The logical CPUs that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def cpu_quota() -> float | None:
+    """The CPUs' worth of time that a container or service manager allows, if there is a limit."""
+    quotas = []
+    for group in _cgroups("cpu"):
+        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or version_1
+        if quota.isdigit():
+            quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def default_threads() -> int:
+    """One thread for each physical core that this process can keep busy.
+
+    Siblings of a core share its SIMD units, and threads beyond a quota are stopped while the others wait for them.
+    """
+    cpus = usable_cpus()
+    cores = {_read(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    physical = (psutil.cpu_count(logical=False) or len(cpus)) if "" in cores else len(cores)
+    return max(1, int(min(physical, len(cpus), cpu_quota() or physical)))
+
+
+def available_memory_bytes() -> int:
+    """The memory that this process could still take without swapping or being killed."""
+    available = [psutil.virtual_memory().available]
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # A group's plain usage counts the page cache, which is given back on demand.
+            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            available.append(int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(0, min(available))
+
+
+def forced_isa() -> str | None:
+    """The kernel set that `INFER_PROF_ISA` asks for."""
+    from infer_prof import _core
+
+    isa = os.environ.get("INFER_PROF_ISA", "").strip().lower()
+    if isa and isa not in _core.kernel_sets():
+        raise InferProfError(
+            f"INFER_PROF_ISA is {isa!r}, which is no kernel set that this CPU can run. "
+            f"Unset it, or choose one of: {', '.join(_core.kernel_sets())}."
+        )
+    return isa or None

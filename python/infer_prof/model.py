@@ -1,0 +1,235 @@
+"""A model loaded into the native engine."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from infer_prof import host
+from infer_prof.errors import InferProfError, ModelError
+from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from infer_prof import _core
+
+MAX_THREADS = 1024
+_MAX_SEED = 2**64 - 1
+
+
+def _whole(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InferProfError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    return int(value)
+
+
+def _token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InferProfError(
+            f"Expected a list of token ids, not {type(ids).__name__}. Model.encode makes one from text."
+        )
+    # A torch tensor's elements are tensors, not integers.
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [v if type(v) is int and 0 <= v < vocab_size else _whole("A token id", v, 0, vocab_size - 1) for v in values]
+
+
+def _prompt(ids: Iterable[int], spec: Spec, other_tokens: int) -> list[int]:
+    prompt = _token_ids(ids, spec.vocab_size)
+    if not prompt:
+        raise InferProfError("The prompt is empty. Give at least one token.")
+    if len(prompt) + other_tokens > spec.context_length:
+        raise InferProfError(
+            f"That makes {len(prompt) + other_tokens} tokens, but the model's context holds {spec.context_length}. "
+            "Use a shorter prompt or fewer new tokens."
+        )
+    return prompt
+
+
+class Session:
+    """One sequence and its KV cache. `Model.session` makes one."""
+
+    def __init__(self, core: _core.Session, spec: Spec) -> None:
+        self._core = core
+        self._spec = spec
+
+    def feed(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """Appends `ids` to the sequence, and returns the logits [vocab] after the last one."""
+        return self._core.feed(_prompt(ids, self._spec, self.position))
+
+    @property
+    def position(self) -> int:
+        """The number of tokens fed so far."""
+        return self._core.position
+
+    @property
+    def kv_bytes(self) -> int:
+        """What the cache holds."""
+        return self._core.kv_bytes
+
+
+class Model:
+    """Weights in memory and the threads that run them. `load` makes one."""
+
+    def __init__(self, source: Source, spec: Spec, engine: _core.Engine, random_weights: bool, load_s: float) -> None:
+        self._source = source
+        self._spec = spec
+        self._engine = engine
+        self._random_weights = random_weights
+        self._load_s = load_s
+
+    @property
+    def name(self) -> str:
+        return self._source.name
+
+    @property
+    def random_weights(self) -> bool:
+        return self._random_weights
+
+    @property
+    def vocab_size(self) -> int:
+        return self._spec.vocab_size
+
+    @property
+    def threads(self) -> int:
+        return self._engine.threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._engine.threads = _whole("threads", count, 1, MAX_THREADS)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, starting with exactly one BOS if the model wants one."""
+        return self._source.tokenizer.encode(text)
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+        tokenizer = self._source.tokenizer
+        return tokenizer.decode(_token_ids(ids, max(self.vocab_size, tokenizer.size)), skip_special=skip_special)
+
+    def chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids that prompt a reply to one user message, or to a list of `{"role": ..., "content": ...}`."""
+        from infer_prof.models.chat import render_chat
+
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        if not (isinstance(turns, Sequence) and turns and all(isinstance(m, Mapping) and "role" in m for m in turns)):
+            raise InferProfError('A chat is a str, or a list of one or more {"role": ..., "content": ...}.')
+        tokenizer, template = self._source.tokenizer, self._source.chat_template
+        if not template:
+            raise ModelError(f"{self.name} has no chat template. Write the prompt out and use encode().")
+        return tokenizer.encode(render_chat(template, turns, tokenizer.named_tokens))
+
+    def session(self) -> Session:
+        """A sequence with an empty KV cache."""
+        return Session(self._engine.session(), self._spec)
+
+    def generate(
+        self,
+        ids: Iterable[int],
+        new_tokens: int = 32,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop_ids: Iterable[int] | None = None,
+    ) -> list[int]:
+        """Up to `new_tokens` ids that follow `ids`: greedy at temperature 0, and otherwise sampled by `seed`.
+
+        `top_k` 0 and `top_p` 1 filter nothing. The result ends early with the first of `stop_ids`, which are the
+        model's own unless given; pass `()` never to stop.
+        """
+        new_tokens = _whole("new_tokens", new_tokens, 0, self._spec.context_length)
+        # The last new token is never fed, so it takes no place in the context.
+        prompt = _prompt(ids, self._spec, max(new_tokens - 1, 0))
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+            raise InferProfError(
+                f"temperature must be 0 for greedy decoding or a positive number, not {temperature!r}."
+            )
+        if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+            raise InferProfError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+        stops = self._source.stop_ids if stop_ids is None else frozenset(_token_ids(stop_ids, self.vocab_size))
+        decoder = self._engine.decoder(
+            temperature=temperature,
+            top_k=_whole("top_k", top_k, 0, 2**31),
+            top_p=top_p,
+            seed=_whole("seed", seed, 0, _MAX_SEED),
+        )
+        generated = decoder.prefill([prompt]) if new_tokens else []
+        while len(generated) < new_tokens and generated[-1] not in stops:
+            generated += decoder.step()
+        return generated
+
+    def _facts(self) -> dict[str, Any]:
+        return describe(self._source, self._random_weights)
+
+    def __repr__(self) -> str:
+        weights = "+".join(self._engine.weight_types)
+        return f"<Model {self.name}: {'random ' * self._random_weights}{weights} weights, {self.threads} threads>"
+
+
+def load(
+    model: str | os.PathLike[str] | Source,
+    *,
+    threads: int | None = None,
+    weights: str | None = None,
+    random_weights: bool = False,
+    seed: int = 0,
+    progress: Callable[[int, int], object] | None = None,
+) -> Model:
+    """Loads a folder, a `.gguf` file, a hub id, `owner/repo:Q4_K_M` or `ollama:NAME`.
+
+    `threads` defaults to the physical cores that this process may use. `weights` converts the weights as they load, to
+    f32, f16, bf16, q8_0, q4_0 or q4_k_m. With `random_weights`, only the config is read, and `seed` picks the weights.
+    `progress` is called now and then with the bytes loaded so far and the bytes in all.
+    """
+    from infer_prof import _core
+
+    threads = host.default_threads() if threads is None else _whole("threads", threads, 1, MAX_THREADS)
+    seed, isa = _whole("seed", seed, 0, _MAX_SEED), host.forced_isa()
+    if weights is not None and (weights := str(weights).lower()) not in WEIGHT_RECIPES:
+        raise InferProfError(f"{weights!r} is no weight type. Choose one of: {', '.join(WEIGHT_RECIPES)}.")
+    source = resolve(model)
+    if random_weights and not isinstance(source, TransformersSource):
+        raise ModelError(
+            f"Random weights need a config, but {source.argument} is a GGUF, which has its weights with it. "
+            "Leave out --random-weights, or name the original model and add --weights."
+        )
+    spec = source.spec
+    random_type = source.float_type if isinstance(source, TransformersSource) else "bf16"
+    if not random_weights:
+        source.weight_files()  # A download is no part of the load time.
+
+    start_s = time.perf_counter()
+    spec, checkpoint = (spec, None) if random_weights else source.open()
+    with source.offering_another_runtime():
+        planned_bytes = _core.Engine.planned_bytes(spec.to_json(), checkpoint, weights=weights, random_type=random_type)
+    _require_memory(source, planned_bytes, weights)
+    engine = _core.Engine(
+        spec.to_json(),
+        checkpoint,
+        threads=threads,
+        isa=isa,
+        weights=weights,
+        random_type=random_type,
+        seed=seed,
+        progress=(lambda done_bytes: progress(done_bytes, planned_bytes)) if progress else None,
+    )
+    return Model(source, spec, engine, random_weights, time.perf_counter() - start_s)
+
+
+def _require_memory(source: Source, planned_bytes: int, weights: str | None) -> None:
+    available_bytes = host.available_memory_bytes()
+    if planned_bytes > available_bytes:
+        smallest = source.format == "gguf" or weights in ("q4_0", "q4_k_m")
+        remedy = (
+            "choose a smaller model or file" if smallest else "quantise it as it loads with --weights q8_0 or q4_k_m"
+        )
+        raise ModelError(
+            f"{source.name} needs {planned_bytes / 1e9:.1f} GB of memory, but {available_bytes / 1e9:.1f} GB is free. "
+            f"Close other programs, or {remedy}."
+        )

@@ -1,0 +1,22 @@
+"""From a model's name or path to its files, spec, tokenizer and chat template."""
+
+from infer_prof.models.builtin import E2B
+from infer_prof.models.describe import describe
+from infer_prof.models.gguf import GgufSource
+from infer_prof.models.pretrained import TransformersSource
+from infer_prof.models.resolve import resolve
+from infer_prof.models.source import Source
+from infer_prof.models.spec import WEIGHT_RECIPES, Spec
+from infer_prof.models.tokenizer import Tokenizer
+
+__all__ = [
+    "E2B",
+    "WEIGHT_RECIPES",
+    "GgufSource",
+    "Source",
+    "Spec",
+    "Tokenizer",
+    "TransformersSource",
+    "describe",
+    "resolve",
+]

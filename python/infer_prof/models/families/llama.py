@@ -1,0 +1,31 @@
+"""Llama 2 and 3, and the models that share their layout, such as SmolLM2."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from infer_prof.models.families.common import FULL, Family, gguf_llama_like, layer_count, llama_like
+from infer_prof.models.settings import Settings
+from infer_prof.models.spec import Spec
+
+
+def _spec(config: Settings) -> Spec:
+    spec = llama_like(config, [FULL] * layer_count(config))
+    return replace(spec, biases=(*spec.biases, "gate", "up", "down")) if config.flag("mlp_bias") else spec
+
+
+def _config_from_gguf(keys: Settings, tensors: Collection[str]) -> dict[str, Any]:
+    return gguf_llama_like(keys, "llama") | {
+        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+    }
+
+
+FAMILY = Family(
+    name="Llama",
+    architectures=("llama",),
+    defaults={"vocab_size": 32_000, "max_position_embeddings": 2048},
+    spec=_spec,
+    config_from_gguf=_config_from_gguf,
+    gguf_interleaves_rope=True,
+)

@@ -1,0 +1,67 @@
+"""Where a model's files are. A folder is here; the hub is in `hub.py`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from infer_prof.errors import ModelError
+
+_SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+
+
+class Files(Protocol):
+    def cached(self, name: str) -> Path | None:
+        """The file, if it is on this machine already. Never uses the network."""
+
+    def find(self, name: str) -> Path | None:
+        """The file, fetched if need be, or None if the model has no such file."""
+
+    def gguf_hint(self) -> str | None:
+        """How to name one of the GGUF files that are here, if there are any."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def cached(self, name: str) -> Path | None:
+        try:
+            return self.path / name if (self.path / name).is_file() else None
+        except OSError as error:
+            raise ModelError(f"Can't read {self.path}: {error.strerror}. Check its permissions.") from error
+
+    def find(self, name: str) -> Path | None:
+        return self.cached(name)
+
+    def gguf_hint(self) -> str | None:
+        first = min(self.path.glob("*.gguf"), default=None)
+        return f"Name one of its GGUF files, such as {first}." if first else None
+
+
+def gguf_stem(name: str) -> str:
+    """The name that all parts of a split GGUF share."""
+    return _SPLIT_SUFFIX.sub("", name).removesuffix(".gguf")
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all parts of the GGUF that `name` is one part of."""
+    match = _SPLIT_SUFFIX.search(name)
+    if not match or not int(match[1]):
+        return [name]
+    return [f"{gguf_stem(name)}-{part:05}-of-{match[1]}.gguf" for part in range(1, int(match[1]) + 1)]
+
+
+@dataclass(frozen=True)
+class LocalGguf:
+    path: Path
+
+    def cached(self) -> bool:
+        return all(self.path.with_name(name).exists() for name in gguf_parts(self.path.name))
+
+    def fetch(self) -> list[Path]:
+        paths = [self.path.with_name(name) for name in gguf_parts(self.path.name)]
+        for path in paths:
+            if not path.exists():
+                raise ModelError(f"{path} is missing. Put all {len(paths)} parts of the GGUF in one folder.")
+        return paths

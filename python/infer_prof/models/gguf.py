@@ -1,0 +1,147 @@
+"""A model in a GGUF file, which holds its config, tokenizer and weights together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from infer_prof.errors import ModelError, UnsupportedModelError
+from infer_prof.models import gguf_tokenizer
+from infer_prof.models.families import require_family
+from infer_prof.models.families.common import MAX_CONTEXT
+from infer_prof.models.settings import Settings
+from infer_prof.models.source import Source
+from infer_prof.models.spec import RopeSpec, Spec
+from infer_prof.models.tensors import all_names, with_gguf_names
+from infer_prof.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer_prof._core import Checkpoint
+
+ROPE_DIVISORS = "rope_freqs.weight"
+_EMBEDDING = "token_embd.weight"
+# Ollama bundles the vision and audio towers with the text model.
+_TOWERS = ("v.", "a.", "mm.", "model.vision_tower.", "model.audio_tower.", "model.embed_")
+# A divisor this large is how a GGUF says that a pair does not turn.
+_STILL = 1e20
+
+
+class GgufFiles(Protocol):
+    def cached(self) -> bool:
+        """Whether every part is on this machine. Never uses the network."""
+
+    def fetch(self) -> list[Path]:
+        """The parts, in order."""
+
+
+class GgufSource(Source):
+    format = "gguf"
+    _other_runtime = "llama.cpp"
+
+    def __init__(self, argument: str, name: str, files: GgufFiles) -> None:
+        super().__init__(argument, name)
+        self._files = files
+
+    def weights_cached(self) -> bool:
+        return self._files.cached()
+
+    def weight_files(self) -> list[Path]:
+        return self._files.fetch()
+
+    def open(self) -> tuple[Spec, Checkpoint]:
+        return self.spec, self._checkpoint
+
+    @property
+    def architecture(self) -> str:
+        return self._keys("").text("general.architecture")
+
+    @property
+    def vocab_size(self) -> int:
+        # Some files list more tokens than they have rows for.
+        _, shape = self._tensors.get(_EMBEDDING, ("", []))
+        if len(shape) != 2:
+            raise self._keys("").damaged(f"the tensor {_EMBEDDING} is missing or is no matrix")
+        return shape[0]
+
+    @property
+    def context_length(self) -> int | None:
+        keys = self._keys(f"{self.architecture}.")
+        return keys.count("context_length", limit=MAX_CONTEXT) or None
+
+    @property
+    def bos_id(self) -> int | None:
+        return gguf_tokenizer.bos_id(self._tokenizer_keys, always=self.family is not None and self.family.always_bos)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return gguf_tokenizer.stop_ids(self._tokenizer_keys)
+
+    @cached_property
+    def equivalent_config(self) -> dict[str, Any]:
+        """The transformers config of this model. It leaves out the divisors in `rope_freqs`."""
+        family = require_family(self.architecture)
+        keys = self._keys(f"{self.architecture}.").replacing({"vocab_size": self.vocab_size})
+        return family.config_from_gguf(keys, self._tensors) | {
+            "vocab_size": self.vocab_size,
+            "tie_word_embeddings": "output.weight" not in self._tensors,
+        }
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        from infer_prof import _core
+
+        checkpoint = _core.Checkpoint(self.weight_files())
+        if checkpoint.format != "gguf":
+            raise ModelError(f"{self.argument} is a safetensors file. Name the folder that holds it and its config.")
+        return checkpoint
+
+    @cached_property
+    def _metadata(self) -> dict[str, Any]:
+        return self._checkpoint.metadata()
+
+    @cached_property
+    def _tensors(self) -> dict[str, tuple[str, list[int]]]:
+        return self._checkpoint.tensors()
+
+    @property
+    def _tokenizer_keys(self) -> Settings:
+        return self._keys("tokenizer.ggml.")
+
+    def _keys(self, prefix: str) -> Settings:
+        values = {key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)}
+        return Settings(values, self.argument)
+
+    def _read_spec(self) -> Spec:
+        family = require_family(self.architecture)
+        spec = family.spec(Settings(self.equivalent_config, self.argument).over(family.defaults))
+        ropes = [replace(rope, interleaved=family.gguf_interleaves_rope) for rope in spec.ropes]
+        if ROPE_DIVISORS in self._tensors:
+            for index in {layer.rope for layer in spec.layers if layer.window is None}:
+                ropes[index] = self._divided(ropes[index])
+        # The converter has added the offset to the norm weights already.
+        spec = with_gguf_names(replace(spec, ropes=tuple(ropes), norm_offset=0.0), self._tensors)
+        unknown = [
+            name for name in self._tensors.keys() - all_names(spec) - {ROPE_DIVISORS} if not name.startswith(_TOWERS)
+        ]
+        if unknown:
+            raise UnsupportedModelError(
+                f"The native engine does not implement the tensor {min(unknown)} in {self.argument}."
+            )
+        return spec
+
+    def _divided(self, rope: RopeSpec) -> RopeSpec:
+        pairs = len(rope.frequencies)
+        fits = self._tensors[ROPE_DIVISORS][1] == [pairs]
+        divisors: list[float] = self._checkpoint.read(ROPE_DIVISORS).tolist() if fits else []
+        if not fits or not all(divisor > 0 for divisor in divisors):
+            raise self._keys("").damaged(f"the tensor {ROPE_DIVISORS} does not hold {pairs} positive numbers")
+        frequencies = (0.0 if d > _STILL else f / d for f, d in zip(rope.frequencies, divisors, strict=True))
+        return replace(rope, frequencies=tuple(frequencies))
+
+    def _read_tokenizer(self) -> Tokenizer:
+        return gguf_tokenizer.build(self._tokenizer_keys, self.bos_id)
+
+    def _read_chat_template(self) -> str | None:
+        return self._keys("tokenizer.").text("chat_template", "")

@@ -1,0 +1,157 @@
+"""Builds the tokenizer that a GGUF's `tokenizer.ggml.*` keys describe. It gives the ids that llama.cpp gives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from infer_prof.errors import ModelError
+from infer_prof.models.settings import Settings
+from infer_prof.models.tokenizer import Tokenizer
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_SPACE = "▁"
+
+# Tokens that end a reply. Files disagree on which of them they declare, so they are also found by their text.
+_STOP_TOKENS = {
+    *("<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>"),
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+}
+
+
+class _Split(NamedTuple):
+    """How a byte-level tokenizer cuts text into the words that it merges within."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary is not merged."""
+    bos: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_WORDS = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+_LLAMA3 = _Split((rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), whole_words=True, bos=True)
+_QWEN2 = _Split((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",))
+_SPLITS = {
+    "default": _Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+    "gpt-2": _Split((_GPT2,)),
+    "smollm": _Split((r"\p{N}", _GPT2)),
+    "tekken": _Split((rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",), whole_words=True, bos=True),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+}
+
+
+def _kind(keys: Settings) -> str:
+    # Ollama's Gemma 4 files say "llama" for the model and tell the truth in `pre`.
+    return "gemma4" if keys.text("pre", "") == "gemma4" else keys.text("model", "none")
+
+
+def _split_name(keys: Settings) -> str:
+    return keys.text("pre", "") or "default"
+
+
+def bos_id(keys: Settings, always: bool) -> int | None:
+    split = _SPLITS.get(_split_name(keys))
+    by_default = _kind(keys) == "llama" or (split is not None and split.bos)
+    declared = keys.ids("bos_token_id") or ([1] if _kind(keys) == "llama" else [])
+    return declared[0] if declared and (always or keys.flag("add_bos_token", by_default)) else None
+
+
+def stop_ids(keys: Settings) -> frozenset[int]:
+    declared = [
+        token for key in ("eos_token_id", "eos_token_ids", "eot_token_id", "eom_token_id") for token in keys.ids(key)
+    ]
+    tokens = keys.array("tokens", str) if keys.has("tokens") else []
+    return frozenset(declared) | {index for index, token in enumerate(tokens) if token in _STOP_TOKENS}
+
+
+def _listed_merges(keys: Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for merge in keys.array("merges", str):
+        # The search starts at 1 because the left piece may itself be a space.
+        cut = merge.find(" ", 1)
+        left, right = merge[:cut], merge[cut + 1 :]
+        if cut < 0 or left not in vocab or right not in vocab or left + right not in vocab:
+            raise keys.damaged(f"the tokenizer's merge {merge!r} does not fit its vocabulary")
+        merges.append((left, right))
+    return merges
+
+
+def _scored_merges(tokens: Sequence[str], scores: Sequence[float], vocab: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scored token, which is BPE with every cut as a merge.
+
+    Among equal scores it joins the leftmost pair, which in a run of spaces is the one with the longest left piece.
+    """
+    ranked = sorted(
+        (-score, -cut, token[:cut], token[cut:])
+        for token, score in zip(tokens, scores, strict=True)
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    )
+    return [(left, right) for _, _, left, right in ranked]
+
+
+def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Split) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=split.whole_words))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _character_level(vocab: dict[str, int], merges: list[tuple[str, str]], space_prefix: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    strip = [decoders.Strip(" ", 1, 0)] if space_prefix else []
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return backend
+
+
+def build(keys: Settings, bos: int | None) -> Tokenizer:
+    kind, split_name = _kind(keys), _split_name(keys)
+    if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split_name not in _SPLITS):
+        # A wrong split would still decode cleanly, so a guess could never be caught.
+        raise ModelError(
+            f"The tokenizer in {keys.origin} (model {kind!r}, pre-tokenizer {split_name!r}) is not one that infer-prof "
+            "implements. Work with token ids or a token count (-p) instead of text."
+        )
+    tokens = keys.array("tokens", str)
+    vocab = {token: index for index, token in enumerate(tokens)}
+    warnings = []
+    if kind == "gpt2":
+        backend = _byte_level(vocab, _listed_merges(keys, vocab), _SPLITS[split_name])
+        if split_name == "default":
+            warnings.append(
+                f"{keys.origin} does not say how to split text into words, so its token ids may differ from the "
+                "original model's. Convert it again with llama.cpp's converter if they must agree."
+            )
+    elif kind == "gemma4":
+        backend = _character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
+    else:
+        merges = _scored_merges(tokens, keys.array("scores", float, len(tokens)), vocab)
+        backend = _character_level(vocab, merges, keys.flag("add_space_prefix", True))
+
+    types = keys.array("token_type", int, len(tokens)) if keys.has("token_type") else [1] * len(tokens)
+    stops = stop_ids(keys)
+    backend.add_tokens(
+        [
+            AddedToken(token, special=token_type != _USER_DEFINED or index in stops, normalized=False)
+            for index, (token, token_type) in enumerate(zip(tokens, types, strict=True))
+            if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED) or index in stops
+        ]
+    )
+    named = {name: keys.ids(f"{name}_id") for name in ("bos_token", "eos_token")}
+    return Tokenizer(
+        backend, bos, {name: tokens[ids[0]] for name, ids in named.items() if ids and ids[0] < len(tokens)}, warnings
+    )

@@ -1,0 +1,117 @@
+"""A model that has been named but not loaded."""
+
+from __future__ import annotations
+
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from infer_prof.errors import ModelError, UnsupportedModelError
+from infer_prof.models.families import find_family
+from infer_prof.models.families.common import Family
+from infer_prof.models.spec import Spec
+from infer_prof.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infer_prof._core import Checkpoint
+
+
+class Source(ABC):
+    """Reads or fetches each file when it is first needed. Only `spec` and `open` need an architecture that the engine
+    implements, so the other runtimes use a source too."""
+
+    format: ClassVar[Literal["safetensors", "gguf"]]
+    _other_runtime: ClassVar[str]
+
+    def __init__(self, argument: str, name: str) -> None:
+        self.argument = argument
+        """What the user gave, and what resolves to this source again."""
+        self.name = name
+        """For reports, so it holds no path."""
+
+    @abstractmethod
+    def weights_cached(self) -> bool:
+        """Whether the weights are on this machine. Never uses the network."""
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+
+    @abstractmethod
+    def open(self) -> tuple[Spec, Checkpoint]:
+        """The weights, and the spec with the names that they have there."""
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def context_length(self) -> int | None: ...
+
+    @property
+    @abstractmethod
+    def bos_id(self) -> int | None:
+        """The id that every prompt must start with, if the model wants one."""
+
+    @property
+    @abstractmethod
+    def stop_ids(self) -> frozenset[int]: ...
+
+    @abstractmethod
+    def _read_spec(self) -> Spec: ...
+
+    @abstractmethod
+    def _read_tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def _read_chat_template(self) -> str | None: ...
+
+    @property
+    def family(self) -> Family | None:
+        return find_family(self.architecture)
+
+    @cached_property
+    def spec(self) -> Spec:
+        with self.offering_another_runtime():
+            return self._read_spec()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Raises a `ModelError` that says why, if there is none."""
+        return self._read_tokenizer()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        try:
+            return self.tokenizer is not None
+        except ModelError:
+            return False
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        return self._read_chat_template() or (self.family.chat_template if self.family else None)
+
+    @contextmanager
+    def offering_another_runtime(self) -> Iterator[None]:
+        """Adds to a refusal the command that profiles the model all the same."""
+        try:
+            yield
+        except UnsupportedModelError as error:
+            command = f"infer-prof profile {shlex.quote(self.argument)} -r {self._other_runtime}"
+            raise UnsupportedModelError(f"{str(error).rstrip('.')}. Profile it with: {command}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, which is large or can't be pickled, and which a child process can read again."""
+        return {k: v for k, v in vars(self).items() if not isinstance(getattr(type(self), k, None), cached_property)}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.argument}>"

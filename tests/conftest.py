@@ -1,0 +1,79 @@
+import os
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+from support import gguf_writer, tiny
+from support import ollama as ollama_server
+from support import smollm2 as smollm2_files
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_ollama_address(tmp_path_factory):
+    """Keeps every test, and every process that one starts, away from the user's own Ollama."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_HOST", ollama_server.free_address())
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama-store")))
+        patch.setenv("OLLAMA_NO_CLOUD", "1")
+        yield os.environ["OLLAMA_HOST"], Path(os.environ["OLLAMA_MODELS"])
+
+
+@pytest.fixture(scope="session")
+def ollama(_own_ollama_address, tmp_path_factory):
+    """A real server at OLLAMA_HOST. It stays up, so a test that needs none there must set an address of its own."""
+    with ollama_server.serve(*_own_ollama_address, tmp_path_factory.mktemp("ollama-home")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """(a name in `tiny.CONFIGS`, dtype) -> its folder, which tests share and must not change."""
+
+    @cache
+    def folder(name, dtype="float32"):
+        return tiny.save(tiny.reference(name), tmp_path_factory.mktemp(dtype) / f"tiny-{name}", dtype)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_folder, tmp_path_factory):
+    """(a name in `tiny.CONFIGS`, the matrices' type) -> its GGUF."""
+
+    @cache
+    def file(name, matrix_type="F32"):
+        path = tmp_path_factory.mktemp(matrix_type) / f"tiny-{name}.gguf"
+        return gguf_writer.convert(tiny_folder(name), path, matrix_type)
+
+    return file
+
+
+@pytest.fixture(scope="session")
+def tiny_gemma4(tiny_folder):
+    return tiny_folder("gemma4")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tiny_folder):
+    return tiny_folder("llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_gemma4_gguf(tiny_gguf):
+    return tiny_gguf("gemma4")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama_gguf(tiny_gguf):
+    return tiny_gguf("llama")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return smollm2_files.download()
+
+
+@pytest.fixture(scope="session")
+def smollm2_gguf(smollm2):
+    """A recipe such as "f16", "q8_0" or "q4_k_m" -> that GGUF."""
+    return partial(smollm2_files.gguf_file, smollm2)

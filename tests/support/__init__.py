@@ -1,0 +1,1 @@
+"""What the tests build and start: tiny models, GGUF files and peers."""

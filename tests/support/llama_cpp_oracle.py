@@ -1,0 +1,31 @@
+"""llama.cpp as an oracle: its quantiser, its tokenizer and its logits."""
+
+import ctypes
+import os
+from contextlib import closing
+
+import numpy as np
+
+from support.peers import require
+
+
+def quantise(source, target, recipe):
+    llama_cpp = require("llama_cpp")
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe.upper()}")
+    status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(parameters))
+    assert status == 0, f"llama.cpp could not quantise {source}"
+    return target
+
+
+def token_ids(path, texts):
+    with closing(require("llama_cpp").Llama(str(path), vocab_only=True, verbose=False)) as model:
+        return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
+
+
+def logits(path, ids):
+    """[len(ids), vocab]"""
+    options = {"n_ctx": len(ids) + 1, "n_threads": 1, "n_threads_batch": 1, "logits_all": True, "verbose": False}
+    with closing(require("llama_cpp").Llama(str(path), **options)) as model:
+        model.eval(ids)
+        return np.array(model.scores[: len(ids)])

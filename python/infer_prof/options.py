@@ -1,8 +1,9 @@
-"""Parses `name[:key=value,...]` into a dataclass whose annotations give each option's type."""
+"""Checks settings, and parses `name[:key=value,...]` into a dataclass whose annotations give each option's type."""
 
 import dataclasses
 import difflib
 import math
+import numbers
 import re
 import types
 import typing
@@ -25,6 +26,12 @@ def unknown(what: str, given: str, known: Iterable[str]) -> InferProfError:
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     choices = f"Choose from {', '.join(names)}." if names else "There are none."
     return InferProfError(f"Unknown {what} {given!r}.{hint} {choices}")
+
+
+def whole(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InferProfError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    return int(value)
 
 
 def split(text: str) -> tuple[str, dict[str, str]]:

@@ -32,7 +32,7 @@ class _Version(argparse.Action):
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="infer-prof",
-        description="Shows where an LLM's time goes on this machine, and how far each part is\nfrom what the machine can do.",
+        description="Where an LLM's time goes, and how far each part is from this machine's limits.",
         epilog="Start with: infer-prof gemma",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -2,6 +2,9 @@
 
 import math
 import unicodedata
+from collections.abc import Callable
+
+from infer_prof.report.schema import Estimate
 
 ABSENT = "–"
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
@@ -55,3 +58,12 @@ def percent(share: float | None, decimals: int = 1, *, signed: bool = False) -> 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def interval(estimate: Estimate, show: Callable[[float], str]) -> str:
+    low, high = estimate["low"], estimate["high"]
+    return "no interval" if low is None or high is None else f"{show(low)} to {show(high)}"
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(part for part in parts if part)

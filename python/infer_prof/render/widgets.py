@@ -8,6 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+KEY_WIDTH = 12
+"""The most that a key of `facts` should take."""
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 

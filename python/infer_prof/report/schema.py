@@ -77,12 +77,12 @@ class Machine(TypedDict):
     threads: int
     isa: str
     ceilings: list[Ceilings]
-    # Derived, for `threads`. None if the command needs no ceilings, or the kernel set has no such instructions.
+    # Derived, for `threads`. None if `ceilings` is empty: the command needs none, or it was cut short.
     read_gb_s: NotRequired[float | None]
     cache_gb_s: NotRequired[float | None]
     f32_gflop_s: NotRequired[float | None]
-    bf16_gflop_s: NotRequired[float | None]
-    int8_gflop_s: NotRequired[float | None]
+    peak_gflop_s: NotRequired[dict[str, float]]
+    """By instruction kind."""
 
 
 class Software(TypedDict):
@@ -190,6 +190,8 @@ class Run(TypedDict):
     """`WORKLOAD_KEYS` as they were asked for, and what the runtime says that it used."""
     libraries: dict[str, str]
     fused: dict[str, str]
+    point: int
+    """Runs with one number had the same workload."""
     group: int | None
     """Runs of one group took turns."""
     load_s: float | None

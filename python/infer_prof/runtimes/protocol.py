@@ -4,7 +4,7 @@ A runtime is a module `NAME_runtime.py` in this package that sets `RUNTIME` to a
 imported to parse options, so it imports its library only inside methods. The harness calls, usually in a worker process
 that it suspends between calls:
 
-    __init__, memory_bytes, fits_device, load, (prepare, run..., facts) for each workload, close
+    __init__, memory_bytes, fits_device, load, (prepare, (run, facts)...) for each workload, close
 
 A runtime measures and never summarises: warm-ups, repeats, fresh prompts and statistics belong to the harness. It says
 that it can't be run here by raising `Unavailable` (the run is "skipped"), that the user's input is wrong by raising
@@ -65,7 +65,7 @@ class Request:
 
     workload: Workload
     seed: int
-    """New for every repeat and invocation, and the same for every runtime in a round."""
+    """New for every request, also across invocations and runtimes, two of which may share a server."""
     text: str | None = None
     """The user's prompt, to be fed raw with BOS exactly once. None asks for random tokens."""
     instrumented: bool = False
@@ -85,7 +85,7 @@ class Lap(NamedTuple):
     """All bytes that must move, `activation_bytes` included."""
     activation_bytes: int | None = None
     kind: str | None = None
-    """The instruction kind whose peak bounds `flops`: f32, bf16 or int8."""
+    """The instruction kind whose peak bounds `flops`: a key of `_core.peak_flops`."""
 
 
 @dataclass
@@ -161,8 +161,15 @@ class Runtime(ABC, Generic[OptionsT]):
     """A frozen dataclass: see `infer_prof.options.build`."""
     has_laps: bool = False
     """Read after `load`."""
+    is_cold: bool = True
+    """Read after `load`: whether the next request is the first that these weights serve."""
+    load_s: float | None = None
+    """Read after `load`: the time that loading took, if it happened elsewhere."""
     is_server: ClassVar[bool] = False
     """It runs in another process, which may remember prompts and whose memory we can't see."""
+    address: str | None = None
+    """A server's `host:port`, read after `__init__`. Runtimes with one address don't take turns, since each turn could
+    make the server reload its model."""
 
     def __init__(self, options: OptionsT, setup: Setup) -> None:
         """Finds the library, the server and the files, and loads no weights."""
@@ -190,7 +197,7 @@ class Runtime(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def facts(self) -> Facts:
-        """Called after a workload's last request."""
+        """Called after every request, so it must be quick."""
 
     def answer(self, text: str, new_tokens: int) -> Answer:
         raise Unavailable(f"{self.name} shows no text.")

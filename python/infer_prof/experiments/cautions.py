@@ -1,0 +1,103 @@
+"""The warnings that a report's own figures call for. Each names a remedy."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+
+from infer_prof.experiments import record
+from infer_prof.render.text import counted, percent
+from infer_prof.report import names
+from infer_prof.report.schema import ReportData, Run
+
+_NOISY_SPREAD = 0.10
+_DRIFT = 0.10
+_MANY_MAJOR_FAULTS = 16
+_PHASE_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}
+
+
+def of_threads(data: ReportData, counts: Iterable[int]) -> None:
+    machine = data["machine"]
+    cpus = min(machine["usable_cpus"], machine["cpu_quota"] or machine["usable_cpus"])
+    if (most := max(counts)) > max(cpus, 1):
+        message = (
+            f"{most} threads share the time of {cpus:g} CPUs, so they wait for each other and can be many times "
+            f"slower. Use -t {max(int(cpus), 1)}."
+        )
+        record.warn(data, "oversubscribed", message)
+
+
+def of_runs(data: ReportData) -> None:
+    """Needs the report summarised."""
+    runs = data["runs"]
+    of_threads(data, (run["settings"]["threads"] for run in runs))
+    for index, run in enumerate(runs):
+        if run["status"] == "ok":
+            for code, message in (*_of_counts(run), *_of_steadiness(run)):
+                record.warn(data, code, f"{names.title(runs, index)}: {message}", index)
+    for comparison in data["comparisons"]:
+        run, baseline = runs[comparison["run"]], runs[comparison["baseline"]]
+        ours, theirs = names.short(runs, comparison["run"]), names.short(runs, comparison["baseline"])
+        if comparison["unlike"]:
+            message = f"{ours} and {theirs} differ in {', '.join(comparison['unlike'])}."
+            record.warn(data, "unlike_settings", f"{message} Their ratio includes that.", comparison["run"])
+        if run["group"] != baseline["group"]:
+            message = (
+                f"{ours} ran after {theirs}, not in turns with it, so their ratio includes any "
+                "change in the machine's load. Run the command again to see if it holds."
+            )
+            record.warn(data, "not_alternated", message, comparison["run"])
+
+
+def _of_counts(run: Run) -> Iterator[tuple[str, str]]:
+    settings, repeats = run["settings"], run["repeats"]
+    if failures := run["failures"]:
+        kept = counted(len(repeats), "repeat")
+        yield (
+            "failed_repeats",
+            f"{counted(len(failures), 'request')} failed, and the figures rest on {kept}. {failures[-1]}",
+        )
+    if (fewest := min(repeat["new_tokens"] for repeat in repeats)) < settings["new_tokens"]:
+        yield (
+            "short_output",
+            f"it stopped after as few as {fewest} of {settings['new_tokens']} new tokens. Its rates use the real "
+            "counts; lower -n to make them alike.",
+        )
+    counts = sorted({repeat["prompt_tokens"] for repeat in repeats})
+    if counts != [settings["prompt_tokens"]]:
+        real = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+        yield (
+            "prompt_tokens",
+            f"it computed {real} prompt tokens, not {settings['prompt_tokens']}. Its rates use the real counts.",
+        )
+    if any(len(repeat["arrivals_s"]) < repeat["new_tokens"] for repeat in repeats):
+        yield (
+            "coalesced_tokens",
+            "some chunks held several tokens, so ITL is the time between chunks. Read TPOT, which counts tokens.",
+        )
+
+
+def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
+    noisy = []
+    for phase, name in _PHASE_METRICS.items():
+        metric = run["metrics"][name]
+        if metric is None or metric["std"] is None:
+            continue
+        half = len(metric["samples"]) // 2
+        early, late = metric["samples"][:half], metric["samples"][-half:]
+        change = statistics.median(late) / statistics.median(early) - 1
+        if half >= 2 and abs(change) > _DRIFT and (max(early) < min(late) or min(early) > max(late)):
+            remedy = "Raise --warmup" if change < 0 else "Check for heat and for other programs"
+            yield (
+                "drift",
+                f"{phase} time moved by {percent(change, 0, signed=True)} from the first repeats to the last. {remedy}.",
+            )
+        elif (spread := metric["std"] / metric["mean"]) > _NOISY_SPREAD:
+            noisy.append(f"{percent(spread, 0)} in {phase}")
+    if noisy:
+        yield "noisy", f"time varies by {' and '.join(noisy)}. Close other programs or raise --repeat."
+    faults = run["metrics"].get("major_faults")
+    if faults and faults["median"] > _MANY_MAJOR_FAULTS:
+        yield (
+            "page_faults",
+            f"a request waited for the disk {faults['median']:.0f} times, since part of the model is not in memory. "
+            "Free some memory, or read the model's file once beforehand.",
+        )

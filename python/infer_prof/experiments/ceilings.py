@@ -1,0 +1,94 @@
+"""Probes this machine's bandwidth and arithmetic, at the thread counts and working sets that a report needs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from infer_prof import _core, host
+from infer_prof.experiments import record
+from infer_prof.render.text import counted, percent
+from infer_prof.report import breakdown, floors, names, summary
+from infer_prof.report.schema import Ceilings, Machine, ReportData
+
+SUSPECT_EFFICIENCY = 1.05
+_SAMPLES = 5
+# Half of the smallest L1 and L2 in use today, for each thread.
+_CACHE_SETS_BYTES = (16 << 10, 256 << 10)
+
+# A second report from one process need not wait for the same probes again.
+_read_samples = functools.cache(
+    lambda threads, size_bytes, isa: _core.read_bandwidth(threads, size_bytes, _SAMPLES, isa)
+)
+_peak_samples = functools.cache(lambda threads, isa: _core.peak_flops(threads, _SAMPLES, isa))
+
+
+def forget() -> None:
+    _read_samples.cache_clear()
+    _peak_samples.cache_clear()
+
+
+def memory_set_bytes(machine: Machine, threads: int) -> int:
+    """Large enough that the caches hold little of it, also where each group of about four cores has its own L3."""
+    cache_bytes = max(machine["cache_bytes"].values(), default=0) * -(-threads // 4)
+    wanted = min(max(512 << 20, 8 * cache_bytes), 4 << 30)
+    return min(wanted, _rounded(host.available_memory_bytes() // 2))
+
+
+def _rounded(size_bytes: int) -> int:
+    """Down to four significant bits, so that like sizes share a probe."""
+    shift = max(size_bytes.bit_length() - 4, 0)
+    return size_bytes >> shift << shift
+
+
+def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], progress: record.Progress) -> None:
+    """Adds samples to the machine's ceilings: of the caches, of memory, and of the given working sets between them."""
+    progress(f"Measuring the machine's ceilings on {counted(threads, 'thread')}")
+    ceilings = floors.ceilings_at(machine, threads)
+    if ceilings is None:
+        ceilings = Ceilings(threads=threads, read=[], peak={})
+    samples = defaultdict(list, {read["working_set_bytes"]: read["samples"] for read in ceilings["read"]})
+    caches = [threads * size for size in _CACHE_SETS_BYTES]
+    largest = max(samples, default=0) or memory_set_bytes(machine, threads)
+    sizes = {*caches, *(_rounded(size) for size in working_sets_bytes if size > caches[0])}
+    for size in [*sorted(size for size in sizes if size < largest), largest]:
+        samples[size] = samples[size] + _read_samples(threads, size, machine["isa"])
+    for kind, rates in _peak_samples(threads, machine["isa"]).items():
+        ceilings["peak"][kind] = ceilings["peak"].get(kind, []) + rates
+    ceilings["read"] = [{"working_set_bytes": size, "samples": samples[size]} for size in sorted(samples)]
+    if ceilings not in machine["ceilings"]:
+        machine["ceilings"].append(ceilings)
+
+
+def measure(data: ReportData, progress: record.Progress) -> None:
+    """Probes what the report's floors need. If anything then beats its floor, it probes again, and warns."""
+    machine = data["machine"]
+    working_sets = {machine["threads"]: [part["working_set_bytes"] for part in data.get("parts", [])]}
+    for run in data["runs"]:
+        for phase in (run["phases"] or {}).values():
+            if phase["working_set_bytes"] and run["settings"]["device"] == "cpu":
+                working_sets.setdefault(run["settings"]["threads"], []).append(phase["working_set_bytes"])
+
+    def probe_all() -> list[str]:
+        for threads, sizes in working_sets.items():
+            probe(machine, threads, sizes, progress)
+        summary.summarise(data)
+        return list(_above_ceiling(data))
+
+    if probe_all():
+        forget()
+        if suspects := probe_all():
+            message = (
+                f"Above the measured ceiling, also after a second probe: {', '.join(suspects)}. Either the data came "
+                "from a cache, or other programs slowed the probe: close them and run again."
+            )
+            record.warn(data, "above_ceiling", message)
+
+
+def _above_ceiling(data: ReportData) -> Iterator[str]:
+    named = [(f"{part['name']} alone", part["efficiency"]) for part in data.get("parts", [])]
+    for index, run in enumerate(data["runs"]):
+        owner = f" of {names.title(data['runs'], index)}" if len(data["runs"]) > 1 else ""
+        for name, phase in (run["phases"] or {}).items():
+            rows = breakdown.by_component(phase, run["fused"])
+            named += [(f"{name} {row['component']}{owner}", row["efficiency"]) for row in rows]
+    return (f"{name} ({percent(share, 0)})" for name, share in named if share and share > SUSPECT_EFFICIENCY)

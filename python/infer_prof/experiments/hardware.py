@@ -1,0 +1,60 @@
+"""What the system says about this machine."""
+
+import platform
+import re
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from infer_prof import _core, host
+from infer_prof.report.schema import Machine
+
+_SIZE_UNITS = {"K": 1 << 10, "M": 1 << 20}
+
+
+def describe(threads: int) -> Machine:
+    return {
+        "cpu": _cpu_name(),
+        "cores": psutil.cpu_count(logical=False),
+        "usable_cpus": len(host.usable_cpus()),
+        "cpu_quota": host.cpu_quota(),
+        "cache_bytes": _cache_bytes(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "os": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "threads": threads,
+        "isa": host.forced_isa() or _core.kernel_sets()[0],
+        "ceilings": [],
+    }
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _sysctl(name: str) -> str:
+    if platform.system() != "Darwin":
+        return ""
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def _cpu_name() -> str:
+    if match := re.search(r"^model name\s*:\s*(.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE):
+        return match[1]
+    return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+
+
+def _cache_bytes() -> dict[str, int]:
+    """The data caches that one core sees. Empty where the system doesn't tell."""
+    sizes = {}
+    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        size = re.fullmatch(r"(\d+)([KM])", _read(cache / "size"))
+        if size and _read(cache / "type") != "Instruction":
+            sizes[f"L{_read(cache / 'level')}"] = int(size[1]) * _SIZE_UNITS[size[2]]
+    for level, name in (("L1", "hw.perflevel0.l1dcachesize"), ("L2", "hw.perflevel0.l2cachesize")):
+        if (text := _sysctl(name)).isdigit():
+            sizes[level] = int(text)
+    return sizes

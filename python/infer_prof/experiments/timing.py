@@ -1,0 +1,68 @@
+"""What `bench`, `profile` and `gemma` share: from a plan, through the harness, to a report."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from infer_prof.experiments import cautions, ceilings, record
+from infer_prof.experiments.harness import Harness
+from infer_prof.experiments.plan import Plan
+from infer_prof.report import Interrupted, Report, names, summary
+from infer_prof.report.schema import ModelInfo, ReportData
+
+
+def begin(kind: str, plan: Plan) -> ReportData:
+    data = record.begin(kind, plan.describe(), plan.setup.threads)
+    data["model"] = plan.model
+    return data
+
+
+@contextmanager
+def keeping_finished(data: ReportData) -> Iterator[None]:
+    """Turns Ctrl-C into `Interrupted`, if anything has been measured."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not any(run["repeats"] for run in data["runs"]):
+            raise
+        data["status"] = "interrupted"
+        record.warn(data, "interrupted", "Interrupted: this report holds only what had finished.")
+        raise Interrupted(finish(data)) from None
+
+
+def collect(data: ReportData, harness: Harness) -> None:
+    """Runs the harness and adds its runs. If bad input ended every one of them, there is nothing to report."""
+    tallies = harness.tallies
+    try:
+        harness.run()
+    finally:
+        data["runs"] = [tally.to_run() for tally in tallies]
+        for index, tally in enumerate(tallies):
+            data["software"]["libraries"] |= data["runs"][index]["libraries"]
+            for code, message in tally.warnings().items():
+                record.warn(data, code, f"{names.title(data['runs'], index)}: {message}", index)
+        known = next((tally.facts.model for tally in tallies if tally.facts and tally.facts.model), None)
+        if data["model"] is None and known:
+            blank = {"name": None, "architecture": None, "random_weights": False, "layers": []}
+            data["model"] = cast(ModelInfo, blank | known)
+    if not any(tally.repeats for tally in tallies):
+        errors = [tally.ended_by.bad_input if tally.ended_by else None for tally in tallies]
+        if errors[0] is not None and all(errors):
+            raise errors[0]
+        data["status"] = "failed"
+
+
+def finish(data: ReportData) -> Report:
+    summary.summarise(data)
+    cautions.of_runs(data)
+    return record.finish(data)
+
+
+def measure(kind: str, plan: Plan, progress: record.Progress | None) -> Report:
+    progress = progress or record.silent
+    data = begin(kind, plan)
+    with keeping_finished(data):
+        collect(data, Harness(plan, progress, is_profiled=lambda _: kind == "profile"))
+        if data["status"] == "ok":
+            ceilings.measure(data, progress)
+    return finish(data)

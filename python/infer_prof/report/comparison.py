@@ -1,0 +1,91 @@
+"""Sets each run against the first one that did the same workload."""
+
+from collections.abc import Iterator
+
+from infer_prof.report import stats
+from infer_prof.report.schema import PHASES, Comparison, Difference, Estimate, Phase, Run
+
+_COMPARED_METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s")
+_SHARED_SETTINGS = {
+    "weights": "weights",
+    "device": "device",
+    "threads_used": "threads",
+    "kv_type": "KV type",
+    "random_weights": "random weights",
+    "skips_shared_layers": "prefill skips KV-shared layers",
+    "hidden_size": "the model's hidden size",
+    "architecture": "architecture",
+}
+# Not knowing these makes a ratio doubtful. Most runtimes have nothing to say about the others.
+_VITAL_SETTINGS = ("weights", "device", "threads_used")
+
+
+def compare(runs: list[Run]) -> list[Comparison]:
+    baselines: dict[int, int] = {}
+    comparisons: list[Comparison] = []
+    for index, run in enumerate(runs):
+        if run["status"] != "ok" or (first := baselines.setdefault(run["point"], index)) == index:
+            continue
+        baseline = runs[first]
+        ours, theirs = run["phases"] or {}, baseline["phases"] or {}
+        fused = [*run["fused"].items(), *baseline["fused"].items()]
+        comparisons.append(
+            {
+                "run": index,
+                "baseline": first,
+                "ratios": {name: _ratio(run, baseline, name) for name in _COMPARED_METRICS},
+                "unlike": list(_unlike(run, baseline)),
+                "differences": {
+                    phase: _differences(ours[phase], theirs[phase], fused)
+                    for phase in PHASES
+                    if phase in ours and phase in theirs
+                },
+            }
+        )
+    return comparisons
+
+
+def _ratio(run: Run, baseline: Run, name: str) -> Estimate | None:
+    ours, theirs = run["metrics"][name], baseline["metrics"][name]
+    return stats.ratio(ours["samples"], theirs["samples"]) if ours and theirs else None
+
+
+def _unlike(run: Run, baseline: Run) -> Iterator[str]:
+    def setting(side: Run, key: str) -> str | None:
+        value = side["settings"].get(key)
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        # transformers calls the text model of a family NAME_text, where a GGUF says NAME.
+        return None if value is None else str(value).removesuffix("_text")
+
+    for key, title in _SHARED_SETTINGS.items():
+        ours, theirs = setting(run, key), setting(baseline, key)
+        if ours != theirs and (key in _VITAL_SETTINGS or None not in (ours, theirs)):
+            yield f"{title} ({ours or 'unknown'} against {theirs or 'unknown'})"
+    for title, count, other in (
+        ("prompt tokens", run["prompt_tokens"], baseline["prompt_tokens"]),
+        ("new tokens", run["new_tokens"], baseline["new_tokens"]),
+    ):
+        if count != other:
+            yield f"{title} ({count} against {other})"
+
+
+def _differences(ours: Phase, theirs: Phase, fused: list[tuple[str, str]]) -> list[Difference]:
+    present = dict.fromkeys(span["component"] for phase in (theirs, ours) for span in phase["spans"])
+    # What one side times in one lap must be summed on the other side too, or it would pass for a difference.
+    groups = [{name} for name in present]
+    for pair in map(set, fused):
+        groups = [group for group in groups if not group & pair] + [pair.union(*(g for g in groups if g & pair))]
+
+    def samples(phase: Phase, group: set[str]) -> list[float]:
+        spans = [span for span in phase["spans"] if span["component"] in group]
+        return [sum(span["samples"][repeat] for span in spans) for repeat in range(len(phase["samples"]))]
+
+    gap_s = ours["seconds"] - theirs["seconds"]
+    differences: list[Difference] = []
+    for group in groups:
+        if names := [name for name in present if name in group]:
+            seconds = stats.difference(samples(ours, group), samples(theirs, group))
+            share = seconds["value"] / gap_s if gap_s else None
+            differences.append({"components": names, "seconds": seconds, "share": share})
+    return sorted(differences, key=lambda difference: -abs(difference["seconds"]["value"]))

@@ -1,0 +1,35 @@
+"""The one definition of TTFT, TPOT, ITL, latency and tokens a second."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from infer_prof.report.schema import Repeat
+
+METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s", "ttft_s", "tpot_s", "itl_s", "latency_s")
+
+
+def samples_of(repeats: Sequence[Repeat], batch: int) -> dict[str, list[float]]:
+    """Metric -> one sample a repeat, or for `itl_s` one a gap. Rates count the tokens of the whole batch."""
+    samples: dict[str, list[float]] = defaultdict(list, {name: [] for name in METRICS})
+    for repeat in repeats:
+        arrivals_s, new_tokens = repeat["arrivals_s"], repeat["new_tokens"]
+        ttft_s, latency_s = arrivals_s[0], arrivals_s[-1]
+        values = {"ttft_s": ttft_s, "latency_s": latency_s, "output_tok_s": batch * new_tokens / latency_s}
+        if repeat["prompt_tokens"]:
+            values["prefill_tok_s"] = batch * repeat["prompt_tokens"] / ttft_s
+        if new_tokens > 1 and latency_s > ttft_s:
+            values["tpot_s"] = (latency_s - ttft_s) / (new_tokens - 1)
+            values["decode_tok_s"] = batch / values["tpot_s"]
+        for name, value in (repeat["figures"] | values).items():
+            samples[name].append(value)
+        samples["itl_s"] += [later - earlier for earlier, later in itertools.pairwise(arrivals_s)]
+    return dict(samples)
+
+
+def why_absent(metric: str, repeats: Sequence[Repeat]) -> str:
+    if metric == "prefill_tok_s":
+        return "The runtime computed no prompt token: its cache held them all."
+    if all(repeat["new_tokens"] < 2 for repeat in repeats):
+        return "Only one token was generated, and the prefill picks that one."
+    return "All tokens arrived at once."

@@ -1,0 +1,31 @@
+"""Short names for the runs of a report."""
+
+import re
+
+from infer_prof.report.schema import WORKLOAD_KEYS, Run
+
+_FOLDERS = re.compile(r"(?<=model=)[^,]*[/\\]")
+_SHORT_LABEL_LENGTH = 20
+
+
+def short(runs: list[Run], index: int) -> str:
+    """The label, less what isn't needed to tell it from the others."""
+    run = runs[index]
+    label, alike = run["label"], {other["label"] for other in runs if other["runtime"] == run["runtime"]}
+    if len(label) <= _SHORT_LABEL_LENGTH:
+        return label
+    if len(alike) == 1 and label.startswith(f"{run['runtime']}:"):
+        return run["runtime"]
+    return _FOLDERS.sub("", label) if len({_FOLDERS.sub("", other) for other in alike}) == len(alike) else label
+
+
+def workload(runs: list[Run], index: int) -> str:
+    """The flags that tell this run's workload from the others, such as `-p 512 -t 2`. Empty without a sweep."""
+    firsts = {run["point"]: run["settings"] for run in reversed(runs)}
+    settings = firsts[runs[index]["point"]]
+    swept = (key for key in WORKLOAD_KEYS if len({each[key] for each in firsts.values()} - {None}) > 1)
+    return " ".join(f"-{key[0]} {settings[key]}" for key in swept)
+
+
+def title(runs: list[Run], index: int) -> str:
+    return f"{short(runs, index)} {workload(runs, index)}".rstrip()

@@ -1,0 +1,75 @@
+"""Summaries of samples, and confidence intervals that hold for the few samples that a slow benchmark can afford."""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from infer_prof.report.schema import Estimate, Metric
+
+CONFIDENCE = 0.95
+
+
+def describe(samples: Sequence[float]) -> Metric:
+    p25, median, p75, p90, p95, p99 = np.percentile(samples, (25, 50, 75, 90, 95, 99)).tolist()
+    return {
+        "samples": list(samples),
+        "median": median,
+        "mean": statistics.fmean(samples),
+        "std": statistics.stdev(samples) if len(samples) > 1 else None,
+        "min": min(samples),
+        "max": max(samples),
+        "p25": p25,
+        "p75": p75,
+        "p90": p90,
+        "p95": p95,
+        "p99": p99,
+    }
+
+
+def _t_coverage(angle: float, freedom: int) -> float:
+    """P(|T| < √freedom · tan(angle)), by the finite series that whole degrees of freedom allow."""
+    odd = freedom % 2
+    term, total = math.cos(angle) if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
+
+
+@functools.cache
+def t_critical(freedom: int) -> float:
+    """Student's two-sided critical value. It is all that we would use of SciPy, which is slow to install and import."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _t_coverage(middle, freedom) < CONFIDENCE else (low, middle)
+    return math.sqrt(freedom) * math.tan(high)
+
+
+def difference(new: Sequence[float], old: Sequence[float]) -> Estimate:
+    """mean(new) − mean(old), with Welch's interval. Its degrees of freedom are rounded down, to the safe side."""
+    value = statistics.fmean(new) - statistics.fmean(old)
+    if min(len(new), len(old)) < 2:
+        return {"value": value, "low": None, "high": None}
+    new_var, old_var = statistics.variance(new) / len(new), statistics.variance(old) / len(old)
+    variance, margin = new_var + old_var, 0.0
+    if variance:
+        freedom = 1 / ((new_var / variance) ** 2 / (len(new) - 1) + (old_var / variance) ** 2 / (len(old) - 1))
+        margin = t_critical(max(int(freedom + 1e-9), 1)) * math.sqrt(variance)
+    return {"value": value, "low": value - margin, "high": value + margin}
+
+
+def ratio(new: Sequence[float], old: Sequence[float], *, less: float = 0.0) -> Estimate:
+    """The ratio of geometric means, so that swapping the sides, or rates for times, gives exactly the inverse."""
+    logs = difference([math.log(value) for value in new], [math.log(value) for value in old])
+    low, high = (None if end is None else math.exp(end) - less for end in (logs["low"], logs["high"]))
+    return {"value": math.exp(logs["value"]) - less, "low": low, "high": high}
+
+
+def differs(estimate: Estimate, level: float) -> bool:
+    """Whether the whole interval lies on one side of `level`."""
+    low, high = estimate["low"], estimate["high"]
+    return low is not None and high is not None and not low <= level <= high

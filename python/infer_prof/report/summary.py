@@ -1,0 +1,83 @@
+"""Works out every derived field of a report from its raw ones."""
+
+import statistics
+
+from infer_prof.report import breakdown, comparison, floors, metrics, stats
+from infer_prof.report.schema import Ceilings, Machine, Metric, Phase, ReportData, Run
+
+_PLAIN_METRIC = {"prefill": "ttft_s", "decode": "tpot_s"}
+
+
+def summarise(data: ReportData) -> None:
+    """In place. It reads no derived field that it has not just written, so it also rechecks a saved report."""
+    _machine(data["machine"])
+    for run in data["runs"]:
+        _run(run, data["machine"])
+    data["comparisons"] = comparison.compare(data["runs"])
+    _parts(data)
+    if prediction := data.get("prediction"):
+        layers = len(data["model"]["layers"]) if data["model"] else 1
+        prediction["latency_s"] = statistics.median(prediction["samples"])
+        prediction["queries_s"] = 1 / prediction["latency_s"]
+        prediction["layer_mean_s"] = statistics.median(prediction["layer_samples"]) / layers
+
+
+def _machine(machine: Machine) -> None:
+    ceilings = floors.ceilings_at(machine, machine["threads"])
+    peaks = {kind: max(samples) / 1e9 for kind, samples in ceilings["peak"].items()} if ceilings else {}
+    machine["read_gb_s"] = max(ceilings["read"][-1]["samples"]) / 1e9 if ceilings else None
+    machine["cache_gb_s"] = floors.read_bytes_s(ceilings, 0) / 1e9 if ceilings else None
+    machine["f32_gflop_s"] = peaks.get("f32")
+    machine["peak_gflop_s"] = peaks
+
+
+def _run(run: Run, machine: Machine) -> None:
+    repeats = run["repeats"]
+    run["metrics"] = {}
+    for name, samples in metrics.samples_of(repeats, run["settings"]["batch"]).items():
+        run["metrics"][name] = stats.describe(samples) if samples else None
+        if not samples:
+            run["missing"][name] = run["reason"] or metrics.why_absent(name, repeats)
+    run["prompt_tokens"] = statistics.median_low(repeat["prompt_tokens"] for repeat in repeats) if repeats else None
+    run["new_tokens"] = statistics.median_low(repeat["new_tokens"] for repeat in repeats) if repeats else None
+    requests = run["warmups"] + repeats
+    run["cold_ttft_s"] = requests[0]["arrivals_s"][0] if requests and "cold_ttft_s" not in run["missing"] else None
+    for name, phase in (run["phases"] or {}).items():
+        _phase(phase, floors.ceilings_for(machine, run), run["metrics"][_PLAIN_METRIC[name]], run["lap_s"])
+
+
+def _phase(phase: Phase, ceilings: Ceilings | None, plain: Metric | None, lap_s: float | None) -> None:
+    limits = floors.Limits.of(ceilings, phase["working_set_bytes"])
+    for span in phase["spans"]:
+        span["seconds"] = statistics.fmean(span["samples"])
+        floors.set_floor(span, span["seconds"], limits)
+    seconds = phase["seconds"] = statistics.fmean(phase["samples"])
+    named_s = sum(span["seconds"] for span in phase["spans"] if span["component"] != "other")
+    floor_s = phase["floor_s"] = breakdown.floor_of(phase["spans"])
+    phase["coverage"] = named_s / seconds
+    phase["efficiency"] = floor_s / seconds if floor_s else None
+    phase["kernel_efficiency"] = floor_s / named_s if floor_s and named_s else None
+    phase["overhead"] = stats.ratio(phase["samples"], plain["samples"], less=1.0) if plain else None
+    phase["lap_overhead"] = None if lap_s is None else phase["laps"] * lap_s / seconds
+
+
+def _parts(data: ReportData) -> None:
+    machine, parts = data["machine"], data.get("parts", [])
+    largest_cache_bytes = max(machine["cache_bytes"].values(), default=None)
+    for part in parts:
+        part["seconds"] = statistics.median(part["samples"])
+        part["in_cache"] = None if largest_cache_bytes is None else part["working_set_bytes"] <= largest_cache_bytes
+        limits = floors.Limits.of(floors.ceilings_at(machine, machine["threads"]), part["working_set_bytes"])
+        floors.set_floor(part, part["seconds"], limits)
+
+    sharing, model = data.get("kv_sharing"), data["model"]
+    part_of_layer = next((part for part in parts if part["name"] == "kv_sharing"), None)
+    if sharing and model and part_of_layer:
+        # The part is timed on one layer's shapes, and its work grows with the width of the keys and values.
+        widths = [layer["kv_heads"] * layer["head_dim"] for layer in model["layers"]]
+        shared = [width for width, layer in zip(widths, model["layers"], strict=True) if layer["kv_source"] is not None]
+        scale = sum(shared) / widths[part_of_layer["layer"] or 0]
+        sharing["seconds"] = scale * part_of_layer["seconds"]
+        sharing["weight_bytes"] = round(
+            scale * ((part_of_layer["bytes"] or 0) - (part_of_layer["activation_bytes"] or 0))
+        )

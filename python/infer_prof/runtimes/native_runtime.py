@@ -1,0 +1,160 @@
+"""Our own engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from infer_prof import _core, options
+from infer_prof.errors import InferProfError
+from infer_prof.model import Model, load
+from infer_prof.models import WEIGHT_RECIPES, TransformersSource, resolve
+from infer_prof.runtimes import prompts
+from infer_prof.runtimes.protocol import Answer, Facts, Lap, Request, Runtime, Sample, Setup, Stopwatch, Workload
+
+# A GGUF's `general.file_type`, by the names that llama.cpp and Ollama give it.
+_FILE_TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 32: "bf16"} | {
+    14: "q4_k_s",
+    15: "q4_k_m",
+    16: "q5_k_s",
+    17: "q5_k_m",
+    18: "q6_k",
+}
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    is_cold: bool
+    """Whether it is known not to have run yet."""
+
+
+@dataclass(frozen=True)
+class NativeOptions:
+    model: str | None = None
+    weights: str | None = None
+    loaded: LoadedModel | None = None
+    """A model of the caller's, to use in place of loading one."""
+
+    def __post_init__(self) -> None:
+        if self.weights is not None and self.weights.lower() not in WEIGHT_RECIPES:
+            raise options.unknown("weight type", self.weights, WEIGHT_RECIPES)
+
+
+class NativeRuntime(Runtime[NativeOptions]):
+    name = "native"
+    options_type = NativeOptions
+    has_laps = True
+
+    def __init__(self, options: NativeOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self._weights = (options.weights or setup.weights or "").lower() or None
+        if options.loaded:
+            model, self.is_cold = options.loaded
+            self._source, self._callers_threads, self.load_s = model._source, model.threads, model._load_s
+        elif name := options.model or setup.model:
+            self._source = resolve(name)
+        else:
+            raise InferProfError("native needs a model. Give MODEL, or write native:model=MODEL.")
+
+    def memory_bytes(self) -> int:
+        if self.options.loaded:
+            return 0
+        source = self._source
+        is_random = self.setup.random_weights and isinstance(source, TransformersSource)
+        spec, checkpoint = (source.spec, None) if is_random else source.open()
+        random_type = source.float_type if isinstance(source, TransformersSource) else "bf16"
+        with source.offering_another_runtime():
+            return _core.Engine.planned_bytes(
+                spec.to_json(), checkpoint, weights=self._weights, random_type=random_type
+            )
+
+    def load(self) -> None:
+        setup = self.setup
+        if self.options.loaded:
+            self._model = self.options.loaded.model
+            return
+        self._model = load(
+            self._source,
+            threads=setup.threads,
+            weights=self._weights,
+            random_weights=setup.random_weights,
+            seed=setup.seed,
+        )
+
+    def prepare(self, workload: Workload) -> None:
+        self._model.threads = workload.threads
+
+    def run(self, request: Request) -> Sample:
+        model, workload = self._model, request.workload
+        context, timed = prompts.token_ids(request, model.vocab_size, self._source.bos_id, model.encode)
+        # The last new token is never fed, so it takes no place in the context.
+        positions = workload.depth + len(timed[0]) + workload.new_tokens - 1
+        if positions > model._spec.context_length:
+            raise InferProfError(
+                f"The depth, the prompt and the new tokens need {positions} positions, but the context of "
+                f"{model.name} holds {model._spec.context_length}. Lower -d, -p or -n."
+            )
+        decoder = model._engine.decoder(workload.batch)
+        if workload.depth:
+            decoder.extend(context)
+        decoder.record = request.instrumented
+
+        watch = Stopwatch()
+        decoder.prefill(timed)
+        watch.tick()
+        for _ in range(workload.new_tokens - 1):
+            decoder.step()
+            watch.tick()
+
+        sample = Sample(watch.arrivals_s, len(timed[0]), workload.new_tokens, figures={"kv_bytes": decoder.kv_bytes})
+        if request.instrumented:
+            sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
+        return sample
+
+    def answer(self, text: str, new_tokens: int) -> Answer:
+        ids, decoder = self._model.encode(text), self._model._engine.decoder()
+        watch = Stopwatch()
+        generated = decoder.prefill([ids])
+        watch.tick()
+        while len(generated) < new_tokens and generated[-1] not in self._source.stop_ids:
+            generated += decoder.step()
+            watch.tick()
+        sample = Sample(watch.arrivals_s, len(ids), len(generated))
+        return Answer(self._model.decode(generated, skip_special=True), sample)
+
+    def facts(self) -> Facts:
+        model, engine = self._model, self._model._engine
+        return Facts(
+            version=_core.VERSION,
+            device="cpu",
+            weights=self._weights_name(),
+            threads=engine.threads,
+            kv_type="f16",
+            skips_shared_layers=any(layer.kv_source is not None for layer in model._spec.layers) or None,
+            fused=engine.fused,
+            settings={"isa": engine.isa, "weight_bytes": engine.weight_bytes, "weight_types": engine.weight_types},
+            model=model._facts(),
+        )
+
+    def close(self) -> None:
+        if self.options.loaded:
+            self.options.loaded.model.threads = self._callers_threads
+
+    def _weights_name(self) -> str:
+        if self._weights:
+            return self._weights
+        _, checkpoint = self._source.open() if self._source.format == "gguf" else (None, None)
+        file_type = checkpoint.metadata().get("general.file_type") if checkpoint else None
+        types = self._model._engine.weight_types
+        commonest = max(types, key=types.__getitem__).lower()
+        return _FILE_TYPES.get(file_type, commonest) if isinstance(file_type, int) else commonest
+
+
+def _lap(lap: _core.Lap) -> Lap:
+    return Lap(
+        *(lap["layer"], lap["component"], lap["start_s"], lap["seconds"]),
+        *(lap["flops"], lap["bytes"], lap["activation_bytes"], lap["kind"]),
+    )
+
+
+RUNTIME = NativeRuntime

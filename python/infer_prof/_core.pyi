@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
-_Kind: TypeAlias = Literal["f32", "bf16", "int8"]
+_Kind: TypeAlias = Literal["f32", "bf16", "int8", "int6"]
 
 VERSION: str
 COMMIT: str | None

@@ -1,0 +1,166 @@
+//! A loaded model with its threads.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use infer_prof_core::decode::Sampling;
+use infer_prof_core::kernels::Isa;
+use infer_prof_core::model::{Model, Origin, Source, Workspace, parts};
+use infer_prof_core::pool::Pool;
+use infer_prof_core::timing::{FUSED, Lap, Stopwatch};
+use infer_prof_core::weights::{DType, Recipe};
+use infer_prof_core::{Error, Result, Spec};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::call::{lock, raise, watched};
+use crate::checkpoint::Checkpoint;
+use crate::decode::{Decoder, Session};
+use crate::records;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+
+#[pyclass(frozen, module = "infer_prof._core")]
+pub struct Engine {
+    pub model: Model,
+    isa: Isa,
+    /// Calls from several Python threads take turns.
+    space: Mutex<Workspace>,
+}
+
+fn source<'a>(
+    checkpoint: Option<&'a Checkpoint>,
+    weights: Option<&str>,
+    random_type: &str,
+    seed: u64,
+) -> Result<Source<'a>> {
+    let origin = match (checkpoint, DType::from_name(random_type)) {
+        (Some(checkpoint), _) => Origin::Checkpoint(&checkpoint.0),
+        (None, Some(dtype)) if !dtype.is_quantized() => Origin::Random { dtype, seed },
+        _ => return Err(Error::Input(format!("Random weights can't be {random_type:?}. Choose f32, f16 or bf16."))),
+    };
+    Ok(Source { origin, recipe: weights.map(Recipe::from_name).transpose()? })
+}
+
+impl Engine {
+    /// Runs `work` without the GIL, once it is this caller's turn.
+    pub fn run<T: Send>(
+        &self,
+        py: Python,
+        laps: Option<&mut Vec<Lap>>,
+        work: impl FnOnce(&Model, &mut Workspace, &mut Stopwatch) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        watched(py, laps, |watch| {
+            let mut space = lock(&self.space);
+            watch.skip();
+            work(&self.model, &mut space, watch)
+        })
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    #[pyo3(signature = (spec, checkpoint, *, threads, isa=None, weights=None, random_type="bf16", seed=0, progress=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        py: Python,
+        spec: &str,
+        checkpoint: Option<&Checkpoint>,
+        threads: usize,
+        isa: Option<&str>,
+        weights: Option<&str>,
+        random_type: &str,
+        seed: u64,
+        progress: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let (mut stopped, mut told) = (None, Instant::now());
+        let mut tell = |bytes: usize| {
+            if told.elapsed() > PROGRESS_EVERY {
+                let call = |py: Python| progress.iter().try_for_each(|progress| progress.call1(py, (bytes,)).map(drop));
+                stopped = Python::attach(|py| py.check_signals().and_then(|()| call(py))).err();
+                told = Instant::now();
+            }
+            if stopped.is_some() { Err(Error::Interrupted) } else { Ok(()) }
+        };
+        let engine = py.detach(|| {
+            let (spec, isa) = (Spec::from_json(spec)?, Isa::select(isa)?);
+            let space = Workspace::new(isa, threads)?;
+            let model =
+                Model::load(&spec, source(checkpoint, weights, random_type, seed)?, &space.cpu.pool, &mut tell)?;
+            Ok(Self { model, isa, space: Mutex::new(space) })
+        });
+        engine.map_err(|error| stopped.unwrap_or_else(|| raise(error)))
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (spec, checkpoint, *, weights=None, random_type="bf16"))]
+    fn planned_bytes(
+        py: Python,
+        spec: &str,
+        checkpoint: Option<&Checkpoint>,
+        weights: Option<&str>,
+        random_type: &str,
+    ) -> PyResult<usize> {
+        py.detach(|| Model::planned_bytes(&Spec::from_json(spec)?, source(checkpoint, weights, random_type, 0)?))
+            .map_err(raise)
+    }
+
+    #[getter]
+    fn isa(&self) -> &'static str {
+        self.isa.name()
+    }
+
+    #[getter]
+    fn threads(&self, py: Python) -> PyResult<usize> {
+        self.run(py, None, |_, space, _| Ok(space.cpu.pool.threads()))
+    }
+
+    #[setter]
+    fn set_threads(&self, py: Python, threads: usize) -> PyResult<()> {
+        self.run(py, None, |_, space, _| {
+            if threads != space.cpu.pool.threads() {
+                space.cpu.pool = Pool::new(threads)?;
+            }
+            Ok(())
+        })
+    }
+
+    #[getter]
+    fn weight_bytes(&self) -> usize {
+        self.model.resident_bytes
+    }
+
+    #[getter]
+    fn weight_types(&self) -> BTreeMap<String, usize> {
+        self.model.matrix_bytes.iter().map(|(dtype, &bytes)| (dtype.name(), bytes)).collect()
+    }
+
+    #[getter]
+    fn fused(&self) -> BTreeMap<&'static str, &'static str> {
+        FUSED.into_iter().map(|(component, into)| (component, into.name())).collect()
+    }
+
+    fn session(this: Py<Self>) -> PyResult<Session> {
+        Session::new(this).map_err(raise)
+    }
+
+    #[pyo3(signature = (batch=1, *, temperature=0.0, top_k=0, top_p=1.0, seed=0))]
+    fn decoder(
+        this: Py<Self>,
+        batch: usize,
+        temperature: f32,
+        top_k: usize,
+        top_p: f32,
+        seed: u64,
+    ) -> PyResult<Decoder> {
+        Decoder::new(this, batch, Sampling { temperature, top_k, top_p, seed }).map_err(raise)
+    }
+
+    fn parts<'py>(&self, py: Python<'py>, depth: usize, repeat: usize) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let timed = self.run(py, None, |model, space, watch| parts::time(model, space, depth, repeat, watch))?;
+        let threads = self.threads(py)?;
+        timed.into_iter().map(|part| records::part(py, part, threads)).collect()
+    }
+}

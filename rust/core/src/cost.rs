@@ -1,0 +1,79 @@
+//! The work that an operation did, from the shapes and types that it really used.
+
+use std::iter::Sum;
+use std::ops::Add;
+
+/// The instructions that do an operation's arithmetic. Each kind has a peak of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    #[default]
+    F32,
+    Bf16,
+    /// Dot products of full bytes.
+    Int8,
+    /// Dot products of bytes with codes of up to 6 bits, which AVX2 can sum in 16 bits at twice the rate.
+    Int6,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+            Self::Int6 => "int6",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cost {
+    /// A multiply-add counts as two, and a function such as `exp` as one.
+    pub flops: usize,
+    /// Weights and KV entries, each counted once.
+    pub stored_bytes: usize,
+    /// What is read from the operation before and written for the next.
+    pub activation_bytes: usize,
+    pub kind: Kind,
+}
+
+impl Cost {
+    /// An operation that spends `flops_each` on each of `values` floats, and reads or writes `passes` floats for each.
+    pub fn elementwise(values: usize, flops_each: usize, passes: usize) -> Self {
+        Self { flops: values * flops_each, activation_bytes: values * passes * size_of::<f32>(), ..Self::default() }
+    }
+
+    pub fn stored(bytes: usize) -> Self {
+        Self { stored_bytes: bytes, ..Self::default() }
+    }
+
+    /// The mean of `count` costs that add up to this.
+    pub fn mean_of(self, count: usize) -> Self {
+        let (stored_bytes, activation_bytes) = (self.stored_bytes / count, self.activation_bytes / count);
+        Self { flops: self.flops / count, stored_bytes, activation_bytes, ..self }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.stored_bytes + self.activation_bytes
+    }
+}
+
+impl Add for Cost {
+    type Output = Self;
+
+    /// Mixed work takes the kind with the higher peak, so that its floor stays a lower bound.
+    fn add(self, other: Self) -> Self {
+        Self {
+            flops: self.flops + other.flops,
+            stored_bytes: self.stored_bytes + other.stored_bytes,
+            activation_bytes: self.activation_bytes + other.activation_bytes,
+            kind: self.kind.max(other.kind),
+        }
+    }
+}
+
+impl Sum for Cost {
+    fn sum<I: Iterator<Item = Self>>(costs: I) -> Self {
+        costs.fold(Self::default(), Add::add)
+    }
+}

@@ -1,0 +1,210 @@
+//! Reads each quantised type from its panel layout, as `value = scale * code + offset`.
+//!
+//! A panel's block is the 16 rows' ggml blocks with each field transposed, so the field at byte `n` of a row's block
+//! is the vector at byte `16 * n`. A lane then holds four neighbouring codes of its row, as a dot instruction wants.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::isa::{LANES, Simd};
+use super::tile::DEPTH;
+use crate::weights::DType;
+
+/// The values that share a scale of the input.
+pub const BLOCK: usize = 32;
+/// A step is four values, so a block has eight.
+pub const STEPS: usize = BLOCK / 4;
+pub const BLOCKS: usize = DEPTH / BLOCK;
+
+/// Up to [`DEPTH`] values of each of a panel's rows. Methods read where the layout says, without checks.
+#[derive(Clone, Copy)]
+pub struct Chunk<S> {
+    s: S,
+    start: *const u8,
+}
+
+impl<S: Simd> Chunk<S> {
+    /// # Safety
+    /// `start` must point to all blocks that will be asked for, in the layout of the [`Codes`] that reads them.
+    #[inline(always)]
+    pub unsafe fn new(s: S, start: *const u8) -> Self {
+        Self { s, start }
+    }
+
+    #[inline(always)]
+    fn field<T: Pod>(self, row_byte: usize) -> T {
+        // SAFETY: `new`'s caller vouches for the blocks, and the readers below stay inside them.
+        unsafe { self.start.add(row_byte * LANES).cast::<T>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    fn half(self, row_byte: usize) -> S::F {
+        self.s.widen_f16(&self.field(row_byte))
+    }
+
+    /// The bits of `mask` in each byte of a word, after it moved down by `down` bits.
+    #[inline(always)]
+    fn bits(self, row_byte: usize, down: usize, mask: u32) -> S::I {
+        self.s.and(self.s.shr(self.field(row_byte), down as u32), self.s.splat_bits(mask))
+    }
+
+    /// `low` with the `width` bits at `from` in each byte of a word put above its nibbles.
+    #[inline(always)]
+    fn with_high_bits(self, low: S::I, row_byte: usize, from: usize, width: u32) -> S::I {
+        let (s, word) = (self.s, self.field(row_byte));
+        let moved = if from < 4 { s.shl(word, 4 - from as u32) } else { s.shr(word, from as u32 - 4) };
+        s.xor(low, s.and(moved, s.splat_bits(0x1010_1010 * ((1 << width) - 1))))
+    }
+}
+
+const NIBBLES: u32 = 0x0f0f_0f0f;
+
+pub trait Codes {
+    /// The width of a code. Codes of 8 bits are signed where the CPU has a signed dot product.
+    const BITS: usize;
+    /// The scales in a block: 1 or 2.
+    const GROUPS: usize = 1;
+    /// What a block of a panel takes, on average, or 0 for scratch that needs no prefetch.
+    const STREAM_BYTES: usize;
+
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I;
+    /// Scale and offset.
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F);
+}
+
+pub struct Q8_0;
+/// Q4_0, Q4_1, Q5_0 and Q5_1.
+pub struct Small<const BITS: usize, const MIN: bool>;
+/// Q4_K and Q5_K.
+pub struct AffineK<const BITS: usize>;
+pub struct Q6K;
+
+impl Codes for Q8_0 {
+    const BITS: usize = 8;
+    const STREAM_BYTES: usize = DType::Q8_0.bytes(BLOCK * LANES);
+
+    #[inline(always)]
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
+        let codes = chunk.field(block * DType::Q8_0.block_bytes() + 2 + 4 * step);
+        if S::SIGNED_DOT { codes } else { chunk.s.xor(codes, chunk.s.splat_bits(0x8080_8080)) }
+    }
+
+    #[inline(always)]
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, _: usize) -> (S::F, S::F) {
+        let (s, scale) = (chunk.s, chunk.half(block * DType::Q8_0.block_bytes()));
+        (scale, if S::SIGNED_DOT { S::F::zeroed() } else { s.mul(scale, s.splat(-128.0)) })
+    }
+}
+
+impl<const BITS: usize, const MIN: bool> Small<BITS, MIN> {
+    const HALVES_BYTES: usize = if MIN { 4 } else { 2 };
+    const BYTES: usize = Self::HALVES_BYTES + 4 * BITS;
+}
+
+impl<const BITS: usize, const MIN: bool> Codes for Small<BITS, MIN> {
+    const BITS: usize = BITS;
+    const STREAM_BYTES: usize = Self::BYTES * LANES;
+
+    #[inline(always)]
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
+        let start = block * Self::BYTES;
+        let low = chunk.bits(start + Self::BYTES - 16 + step % 4 * 4, step / 4 * 4, NIBBLES);
+        // Packing moved the fifth bit of each of a step's values to bit `step` of its own byte.
+        if BITS == 5 { chunk.with_high_bits(low, start + Self::HALVES_BYTES, step, 1) } else { low }
+    }
+
+    #[inline(always)]
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, _: usize) -> (S::F, S::F) {
+        let (s, scale) = (chunk.s, chunk.half(block * Self::BYTES));
+        let middle = (1 << (BITS - 1)) as f32;
+        (scale, if MIN { chunk.half(block * Self::BYTES + 2) } else { s.mul(scale, s.splat(-middle)) })
+    }
+}
+
+impl<const BITS: usize> Codes for AffineK<BITS> {
+    const BITS: usize = BITS;
+    const STREAM_BYTES: usize = (2 + 4 * BITS) * LANES;
+
+    #[inline(always)]
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
+        let nibbles = if BITS == 5 { 48 } else { 16 };
+        let low = chunk.bits(nibbles + block / 2 * 32 + 4 * step, block % 2 * 4, NIBBLES);
+        if BITS == 5 { chunk.with_high_bits(low, 16 + 4 * step, block, 1) } else { low }
+    }
+
+    #[inline(always)]
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, _: usize) -> (S::F, S::F) {
+        let (s, byte) = (chunk.s, block % 4 * 8);
+        let (scale, min) = match block {
+            0..4 => (chunk.bits(4, byte, 63), chunk.bits(8, byte, 63)),
+            _ => (
+                s.xor(chunk.bits(12, byte, 15), chunk.bits(4, byte + 2, 48)),
+                s.xor(chunk.bits(12, byte + 4, 15), chunk.bits(8, byte + 2, 48)),
+            ),
+        };
+        (s.mul(chunk.half(0), s.to_float(scale)), s.mul(s.mul(chunk.half(2), s.splat(-1.0)), s.to_float(min)))
+    }
+}
+
+impl Codes for Q6K {
+    const BITS: usize = 6;
+    const GROUPS: usize = 2;
+    const STREAM_BYTES: usize = DType::Q6_K.block_bytes() * LANES / BLOCKS;
+
+    #[inline(always)]
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
+        let (half, quarter) = (block / 4, block % 4);
+        let low = chunk.bits(64 * half + quarter % 2 * 32 + 4 * step, quarter / 2 * 4, NIBBLES);
+        chunk.with_high_bits(low, 128 + 32 * half + 4 * step, 2 * quarter, 2)
+    }
+
+    #[inline(always)]
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
+        let (s, index) = (chunk.s, 2 * block + group);
+        let on_top = s.shl(chunk.field(192 + index / 4 * 4), 24 - index as u32 % 4 * 8);
+        let scale = s.mul(chunk.half(208), s.to_float(s.shr_signed(on_top, 24)));
+        (scale, s.mul(scale, s.splat(-32.0)))
+    }
+}
+
+/// A block with a byte for each code and its scales as floats, for many tokens to share.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct OpenBlock {
+    codes: [[u32; LANES]; STEPS],
+    affine: [[[f32; LANES]; 2]; 2],
+}
+
+#[inline(always)]
+pub fn unpack<S: Simd, C: Codes>(chunk: Chunk<S>, out: &mut [OpenBlock]) {
+    for (block, out) in out.iter_mut().enumerate() {
+        for (step, out) in out.codes.iter_mut().enumerate() {
+            *out = bytemuck::cast(C::codes(chunk, block, step));
+        }
+        for group in 0..C::GROUPS {
+            let (scale, offset) = C::affine(chunk, block, group);
+            out.affine[group] = [chunk.s.lanes(scale), chunk.s.lanes(offset)];
+        }
+    }
+}
+
+/// Reads what [`unpack`] wrote.
+pub struct Open<const BITS: usize, const GROUPS: usize>;
+
+const OPEN_ROW_BYTES: usize = size_of::<OpenBlock>() / LANES;
+
+impl<const BITS: usize, const GROUPS: usize> Codes for Open<BITS, GROUPS> {
+    const BITS: usize = BITS;
+    const GROUPS: usize = GROUPS;
+    const STREAM_BYTES: usize = 0;
+
+    #[inline(always)]
+    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
+        chunk.field(block * OPEN_ROW_BYTES + 4 * step)
+    }
+
+    #[inline(always)]
+    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
+        let start = block * OPEN_ROW_BYTES + BLOCK + 8 * group;
+        (chunk.field(start), chunk.field(start + 4))
+    }
+}

@@ -1,0 +1,173 @@
+//! Tiles on float weights: for matrices, and for the keys and values of attention.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Zeroable, cast};
+
+use super::input::{Bf16Chunk, FloatChunk};
+use super::isa::{LANES, Simd};
+use super::tile::{LINE_BYTES, PREFETCH_BYTES, Product, Tile};
+
+/// A panel's layout, in steps of two values of each row.
+pub trait Floats {
+    const STEP_BYTES: usize;
+    /// False for scratch that was just written, which needs no prefetch.
+    const FROM_MEMORY: bool = true;
+
+    /// The first (0) or second (1) value of each row.
+    ///
+    /// # Safety
+    /// `step` must point to `STEP_BYTES` readable bytes.
+    unsafe fn load<S: Simd>(s: S, step: *const u8, which: usize) -> S::F;
+}
+
+pub struct F32<const FROM_MEMORY: bool = true>;
+pub struct F16;
+/// A lane holds both values of its row, so each widens with one shift or one mask.
+pub struct Bf16;
+
+impl<const FROM_MEMORY: bool> Floats for F32<FROM_MEMORY> {
+    const STEP_BYTES: usize = 2 * LANES * size_of::<f32>();
+    const FROM_MEMORY: bool = FROM_MEMORY;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(_: S, step: *const u8, which: usize) -> S::F {
+        // SAFETY: a step is two vectors.
+        unsafe { step.cast::<S::F>().add(which).read_unaligned() }
+    }
+}
+
+impl Floats for F16 {
+    const STEP_BYTES: usize = 2 * LANES * size_of::<u16>();
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, step: *const u8, which: usize) -> S::F {
+        // SAFETY: a step is two runs of 16 halves.
+        s.widen_f16(&unsafe { step.cast::<[u16; LANES]>().add(which).read_unaligned() })
+    }
+}
+
+impl Floats for Bf16 {
+    const STEP_BYTES: usize = 2 * LANES * size_of::<u16>();
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(s: S, step: *const u8, which: usize) -> S::F {
+        // SAFETY: a step is one vector.
+        let pairs = unsafe { step.cast::<S::I>().read_unaligned() };
+        cast(if which == 0 { s.shl(pairs, 16) } else { s.and(pairs, s.splat_bits(0xffff_0000)) })
+    }
+}
+
+/// Widens `depth` values of each of a panel's rows into `out`, in the layout of [`F32`].
+///
+/// # Safety
+/// `panel` must hold that many, and `depth` must be even.
+#[inline(always)]
+pub unsafe fn widen<S: Simd, W: Floats>(s: S, panel: *const u8, out: &mut [[f32; LANES]]) {
+    for (step, out) in out.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        for (which, out) in out.iter_mut().enumerate() {
+            // SAFETY: the step lies within `depth`.
+            *out = s.lanes(unsafe { W::load(s, panel.add(step * W::STEP_BYTES), which) });
+        }
+    }
+}
+
+/// Loads a tile's sums, lets `step(sums, index)` add each pair of values, and stores them.
+#[inline(always)]
+unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
+    product: &Product,
+    step: impl Fn(&mut [[S::F; P]; T], usize),
+) {
+    let mut sums = [[S::F::zeroed(); P]; T];
+    for t in 0..T {
+        for p in 0..P {
+            // SAFETY: the caller vouches for the sums of `T` tokens and `P` panels.
+            sums[t][p] = unsafe { product.sums::<S>(t, p).read_unaligned() };
+        }
+    }
+    for index in 0..product.depth / 2 {
+        step(&mut sums, index);
+    }
+    for t in 0..T {
+        for p in 0..P {
+            // SAFETY: as above.
+            unsafe { product.sums::<S>(t, p).write_unaligned(sums[t][p]) };
+        }
+    }
+}
+
+/// Weights in layout `W`, widened in registers, on f32 input.
+pub struct FloatTile<W>(PhantomData<W>);
+
+impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
+    const MAX_TOKENS: usize = S::FLOAT_TOKENS;
+    const INPUT_STRIDE: usize = size_of::<FloatChunk>();
+
+    #[inline(always)]
+    unsafe fn run<const P: usize, const T: usize>(s: S, product: &Product) {
+        let (input, stride) = (product.input, size_of::<FloatChunk>());
+        // SAFETY: every read is of a step below `depth`, in one of `P` panels or `T` tokens.
+        unsafe {
+            accumulate::<S, P, T>(
+                product,
+                #[inline(always)]
+                |sums, index| {
+                    if !W::FROM_MEMORY {
+                        // The next tile's input, a little with each step.
+                        s.prefetch(input.wrapping_add(T * stride + index * T * 2 * size_of::<f32>()));
+                    }
+                    for which in 0..2 {
+                        let mut weights = [S::F::zeroed(); P];
+                        for p in 0..P {
+                            let step = product.weights.add(p * product.panel_stride + index * W::STEP_BYTES);
+                            if W::FROM_MEMORY && which * LINE_BYTES < W::STEP_BYTES {
+                                s.prefetch(step.wrapping_add(PREFETCH_BYTES + which * LINE_BYTES));
+                            }
+                            weights[p] = W::load(s, step, which);
+                        }
+                        for t in 0..T {
+                            let value = s.splat(input.add(t * stride).cast::<f32>().add(2 * index + which).read());
+                            for p in 0..P {
+                                sums[t][p] = s.mul_add(weights[p], value, sums[t][p]);
+                            }
+                        }
+                    }
+                },
+            );
+        }
+    }
+}
+
+/// [`Bf16`] weights on input that is rounded to bf16 too.
+pub struct Bf16Tile;
+
+impl<S: Simd> Tile<S> for Bf16Tile {
+    const MAX_TOKENS: usize = S::FLOAT_TOKENS;
+    const INPUT_STRIDE: usize = size_of::<Bf16Chunk>();
+
+    #[inline(always)]
+    unsafe fn run<const P: usize, const T: usize>(s: S, product: &Product) {
+        let (input, stride) = (product.input, size_of::<Bf16Chunk>());
+        // SAFETY: every read is of a step below `depth`, in one of `P` panels or `T` tokens.
+        unsafe {
+            accumulate::<S, P, T>(
+                product,
+                #[inline(always)]
+                |sums, index| {
+                    s.prefetch(input.wrapping_add(T * stride + index * T * size_of::<u32>()));
+                    let mut weights = [S::I::zeroed(); P];
+                    for p in 0..P {
+                        let step = product.weights.add(p * product.panel_stride + index * Bf16::STEP_BYTES);
+                        weights[p] = step.cast::<S::I>().read_unaligned();
+                    }
+                    for t in 0..T {
+                        let pair = s.splat_bits(input.add(t * stride).cast::<u32>().add(index).read());
+                        for p in 0..P {
+                            sums[t][p] = s.dot_bf16(sums[t][p], weights[p], pair);
+                        }
+                    }
+                },
+            );
+        }
+    }
+}

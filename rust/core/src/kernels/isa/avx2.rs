@@ -1,0 +1,139 @@
+//! AVX2 with FMA and F16C: a vector is two of the 16 registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd, each_register};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type F = [__m256; 2];
+    type I = [__m256i; 2];
+
+    const FLOAT_TOKENS: usize = 6;
+    const INTEGER_TOKENS: usize = 4;
+    const PAIRED_TOKENS: usize = 2;
+    const NARROW_SUMS: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { compiled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::F {
+        each_register!([0, 1], |_i| _mm256_set1_ps(value))
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_add_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_mul_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn div(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_div_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_fmadd_ps(a[i], b[i], c[i]))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_max_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0, 1], |i| _mm256_min_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: &[u16; LANES]) -> Self::F {
+        each_register!([0, 1], |i| _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(*halves)[i]))
+    }
+
+    #[inline(always)]
+    fn to_float(self, a: Self::I) -> Self::F {
+        each_register!([0, 1], |i| _mm256_cvtepi32_ps(a[i]))
+    }
+
+    #[inline(always)]
+    fn splat_bits(self, bits: u32) -> Self::I {
+        each_register!([0, 1], |_i| _mm256_set1_epi32(bits as i32))
+    }
+
+    #[inline(always)]
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_add_epi32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_and_si256(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_xor_si256(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn shl(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0, 1], |i| _mm256_sllv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shr(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0, 1], |i| _mm256_srlv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shr_signed(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0, 1], |i| _mm256_srav_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(codes[i], bytes[i])))
+    }
+
+    #[inline(always)]
+    fn finish_sums(self, sums: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1)))
+    }
+
+    #[inline(always)]
+    fn dot_signed(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
+        // The instruction takes one unsigned operand, so each code's sign moves to its byte.
+        let pairs = each_register!([0, 1], |i| _mm256_maddubs_epi16(
+            _mm256_abs_epi8(codes[i]),
+            _mm256_sign_epi8(bytes[i], codes[i])
+        ));
+        self.add_int(sums, self.finish_sums(pairs))
+    }
+}

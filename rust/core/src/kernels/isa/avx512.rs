@@ -1,0 +1,138 @@
+//! AVX-512 with VNNI and BF16: a vector is one of the 32 registers.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd, each_register};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512bf16");
+        found.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type F = [__m512; 1];
+    type I = [__m512i; 1];
+
+    const FLOAT_TOKENS: usize = 12;
+    const INTEGER_TOKENS: usize = 6;
+    const PAIRED_TOKENS: usize = 12;
+    const SIGNED_DOT: bool = false;
+    const BF16_DOT: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
+        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { compiled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::F {
+        each_register!([0], |_i| _mm512_set1_ps(value))
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_add_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_mul_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn div(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_div_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_fmadd_ps(a[i], b[i], c[i]))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_max_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_min_ps(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: &[u16; LANES]) -> Self::F {
+        each_register!([0], |i| _mm512_cvtph_ps(cast::<_, [__m256i; 1]>(*halves)[i]))
+    }
+
+    #[inline(always)]
+    fn to_float(self, a: Self::I) -> Self::F {
+        each_register!([0], |i| _mm512_cvtepi32_ps(a[i]))
+    }
+
+    #[inline(always)]
+    fn splat_bits(self, bits: u32) -> Self::I {
+        each_register!([0], |_i| _mm512_set1_epi32(bits as i32))
+    }
+
+    #[inline(always)]
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0], |i| _mm512_add_epi32(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn and(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0], |i| _mm512_and_si512(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I {
+        each_register!([0], |i| _mm512_xor_si512(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn shl(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0], |i| _mm512_sllv_epi32(a[i], _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shr(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0], |i| _mm512_srlv_epi32(a[i], _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shr_signed(self, a: Self::I, bits: u32) -> Self::I {
+        each_register!([0], |i| _mm512_srav_epi32(a[i], _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
+        each_register!([0], |i| _mm512_dpbusd_epi32(sums[i], codes[i], bytes[i]))
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sums: Self::F, a: Self::I, b: Self::I) -> Self::F {
+        each_register!([0], |i| _mm512_dpbf16_ps(
+            sums[i],
+            transmute::<__m512i, __m512bh>(a[i]),
+            transmute::<__m512i, __m512bh>(b[i])
+        ))
+    }
+}

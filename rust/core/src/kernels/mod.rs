@@ -1,0 +1,21 @@
+//! All SIMD code. Each kernel is written once against [`isa::Simd`], and an [`Isa`] picks the instructions at run time.
+//!
+//! A vector's 16 lanes are 16 *outputs*. No sum ever crosses lanes, so an output adds its terms in the same order
+//! whatever the tile, the token count or the thread count, and comes out the same bit for bit.
+
+pub mod attention;
+mod codes;
+mod float_tile;
+mod input;
+mod integer_tile;
+mod isa;
+mod matmul;
+mod matrix;
+pub mod probe;
+mod tile;
+pub mod vector;
+
+pub use input::Input;
+pub use isa::{Isa, LANES};
+pub use matmul::{Strip, Sums};
+pub use matrix::Matrix;

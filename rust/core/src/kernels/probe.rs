@@ -1,0 +1,119 @@
+//! Loops that do nothing but read memory or nothing but compute, to find the machine's ceilings.
+
+use std::hint::black_box;
+
+use bytemuck::cast;
+
+use super::isa::{Isa, LANES, Simd, with_simd};
+use super::tile::PREFETCH_BYTES;
+use crate::cost::Kind;
+
+pub type Line = [u32; LANES];
+
+/// Reads the lines as `STREAMS` streams side by side, and returns a sum that depends on all of them.
+pub fn read<const STREAMS: usize>(isa: Isa, lines: &[Line], prefetch: bool) -> u32 {
+    #[inline(always)]
+    fn streams<S: Simd, const STREAMS: usize, const PREFETCH: bool>(s: S, lines: &[Line]) -> u32 {
+        let length = lines.len() / STREAMS;
+        let mut sums = [s.splat_bits(0); STREAMS];
+        for index in 0..length {
+            for (stream, sum) in sums.iter_mut().enumerate() {
+                // SAFETY: `STREAMS * length` lines exist.
+                let line = unsafe { lines.get_unchecked(stream * length + index) };
+                if PREFETCH {
+                    s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+                }
+                *sum = s.add_int(*sum, cast(*line));
+            }
+        }
+        let all = bytemuck::cast_slice::<_, u32>(&sums).iter().chain(lines[STREAMS * length..].as_flattened());
+        all.fold(0, |total, &lane| total.wrapping_add(lane))
+    }
+    match prefetch {
+        true => with_simd!(isa, |s| streams::<_, STREAMS, true>(s, lines)),
+        false => with_simd!(isa, |s| streams::<_, STREAMS, false>(s, lines)),
+    }
+}
+
+/// The kinds of instruction that the set's kernels use.
+pub fn kinds(isa: Isa) -> impl Iterator<Item = Kind> {
+    [Kind::F32, Kind::Bf16, Kind::Int8, Kind::Int6]
+        .into_iter()
+        .filter(move |&kind| kind != Kind::Bf16 || isa.has_bf16_dot())
+}
+
+/// Runs the kind's multiply-add in independent chains, and returns the operations done.
+pub fn compute(isa: Isa, kind: Kind, rounds: usize) -> usize {
+    with_simd!(isa, |s| compute_with(s, kind, rounds))
+}
+
+#[inline(always)]
+fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
+    // Halving and adding one settles at 2, so no chain overflows or turns denormal.
+    let (half, one) = black_box((s.splat(0.5), s.splat(1.0)));
+    let (codes, pairs) = black_box((s.splat_bits(0x0307_0b0d), s.splat_bits(0x3f00_bf00)));
+    // The integer chains feed their sums back as input, or the compiler would lift the product out of the loop.
+    let (steps, products) = match kind {
+        Kind::F32 => (
+            chains(
+                s,
+                rounds,
+                #[inline(always)]
+                |sum| s.mul_add(sum, half, one),
+            ),
+            1,
+        ),
+        Kind::Bf16 => (
+            chains(
+                s,
+                rounds,
+                #[inline(always)]
+                |sum| s.dot_bf16(sum, pairs, pairs),
+            ),
+            2,
+        ),
+        Kind::Int8 if S::SIGNED_DOT => (
+            chains(
+                s,
+                rounds,
+                #[inline(always)]
+                |sum| s.dot_signed(sum, codes, sum),
+            ),
+            4,
+        ),
+        Kind::Int8 | Kind::Int6 => (
+            chains(
+                s,
+                rounds,
+                #[inline(always)]
+                |sum| s.dot_codes(sum, codes, sum),
+            ),
+            4,
+        ),
+    };
+    steps * products * LANES * 2
+}
+
+#[inline(always)]
+fn chains<S: Simd, V: bytemuck::Pod>(s: S, rounds: usize, step: impl Fn(V) -> V) -> usize {
+    const MOST: usize = 12;
+    let count = S::FLOAT_TOKENS.min(MOST);
+    s.enter(
+        #[inline(always)]
+        || {
+            let mut sums = [V::zeroed(); MOST];
+            for (chain, sum) in sums[..count].iter_mut().enumerate() {
+                *sum = cast(s.splat(black_box(1.37 + chain as f32)));
+            }
+            for _ in 0..rounds {
+                for sum in &mut sums[..count] {
+                    *sum = step(*sum);
+                }
+            }
+            for sum in &sums[..count] {
+                black_box(*sum);
+            }
+        },
+    );
+    rounds * count
+}

@@ -1,0 +1,99 @@
+//! Memory for weights, and disjoint writes from many threads.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::error::{Error, Result};
+
+const LINE_BYTES: usize = 64;
+
+/// One anonymous mapping, on huge pages where the system grants them, handed out in order.
+///
+/// Small matrices could not have huge pages of their own, and lying in the order of use lets the prefetch at the end
+/// of one run on into the next.
+pub struct Arena {
+    map: Arc<MmapRaw>,
+    used: usize,
+}
+
+impl Arena {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { bytes })?;
+        // Only advice: small pages give the same results.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self { map: Arc::new(map.into()), used: 0 })
+    }
+
+    /// The room that a region of `bytes` takes.
+    pub fn footprint(bytes: usize) -> usize {
+        bytes.next_multiple_of(LINE_BYTES)
+    }
+
+    /// Zeroed bytes that start on a cache line.
+    pub fn take(&mut self, bytes: usize) -> Region {
+        let offset = self.used;
+        assert!(offset + bytes <= self.map.len(), "the arena was planned too small");
+        self.used += Self::footprint(bytes);
+        Region { map: self.map.clone(), offset, bytes }
+    }
+}
+
+/// Sole owner of a part of an [`Arena`].
+pub struct Region {
+    map: Arc<MmapRaw>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl Deref for Region {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `take` checked the range against the mapping, which the `Arc` keeps alive, and gave it out once.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(self.offset), self.bytes) }
+    }
+}
+
+impl DerefMut for Region {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` excludes every other view of this range.
+        unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(self.offset), self.bytes) }
+    }
+}
+
+/// A slice whose parts are written by different tasks of one job.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads only get `&mut` parts, which `part`'s contract keeps apart, so this is no more than sending them.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that overlaps `range` may be in use while the result is.
+    #[inline]
+    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range lies in the borrowed slice, and the caller rules out overlaps.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}
+
+/// The first `len` items of a scratch buffer, which only ever grows. They hold whatever was left in them.
+pub fn grown<T: bytemuck::Zeroable + Clone>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    if buffer.len() < len {
+        buffer.resize(len, T::zeroed());
+    }
+    &mut buffer[..len]
+}

@@ -1,0 +1,259 @@
+//! Turns a spec and a source of tensors into typed layers, checking every tensor first.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use super::experts::Experts;
+use super::spec::{MoeSpec, Spec};
+use super::{Ffn, KeysAndValues, Layer, LayerPle, Model, PleTable};
+use crate::error::{Error, Result};
+use crate::kernels::Matrix;
+use crate::memory::Arena;
+use crate::ops::embedding::Table;
+use crate::ops::linear::Linear;
+use crate::ops::norm::Norm;
+use crate::ops::rope::Rope;
+use crate::pool::Pool;
+use crate::weights::{Checkpoint, DType, Recipe, Tensor};
+
+/// The most that a random embedding table takes. It is far beyond any cache, so a row costs what a real one does.
+const RANDOM_TABLE_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    Checkpoint(&'a Checkpoint),
+    Random { dtype: DType, seed: u64 },
+}
+
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub origin: Origin<'a>,
+    /// The types to convert matrices to.
+    pub recipe: Option<Recipe>,
+}
+
+/// Hears of the bytes loaded so far, and may end the load with an error.
+type Progress<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
+
+impl Model {
+    /// The memory that [`Self::load`] would take. It checks all tensors and reads none.
+    pub fn planned_bytes(spec: &Spec, source: Source) -> Result<usize> {
+        Ok(Loader::new(spec, source, None, &Pool::new(1)?, &mut |_| Ok(()))?.model()?.resident_bytes)
+    }
+
+    pub fn load(spec: &Spec, source: Source, pool: &Pool, progress: Progress) -> Result<Self> {
+        Loader::new(spec, source, Some(Self::planned_bytes(spec, source)?), pool, progress)?.model()
+    }
+}
+
+struct Loader<'a> {
+    spec: &'a Spec,
+    source: Source<'a>,
+    /// Only checks and counts: every matrix and table comes out empty.
+    planning: bool,
+    arena: Arena,
+    pool: &'a Pool,
+    progress: Progress<'a>,
+    layer: usize,
+    bytes: usize,
+    matrix_bytes: BTreeMap<DType, usize>,
+}
+
+impl<'a> Loader<'a> {
+    fn new(
+        spec: &'a Spec,
+        source: Source<'a>,
+        bytes: Option<usize>,
+        pool: &'a Pool,
+        progress: Progress<'a>,
+    ) -> Result<Self> {
+        let (planning, arena) = (bytes.is_none(), Arena::new(bytes.unwrap_or(0))?);
+        Ok(Self { spec, source, planning, arena, pool, progress, layer: 0, bytes: 0, matrix_bytes: BTreeMap::new() })
+    }
+
+    fn model(mut self) -> Result<Model> {
+        let spec = self.spec;
+        let (vocab, hidden) = (spec.vocab_size, spec.hidden_size);
+        let layers = (0..spec.layers.len()).map(|index| self.layer(index)).collect::<Result<_>>()?;
+        let final_norm = self.norm("final_norm", hidden)?;
+        let head = Arc::new(self.linear(if spec.tied_head { "embedding" } else { "head" }, vocab, hidden)?);
+        let embedding =
+            if spec.tied_head { Table::Tied(head.clone()) } else { self.table("embedding", vocab, hidden)? };
+        let ple = spec.ple.map(|ple| -> Result<_> {
+            let table = self.table("ple_table", ple.vocab_size, spec.layers.len() * ple.width)?;
+            Ok(PleTable { table, width: ple.width, norm: self.norm("ple_model_norm", ple.width)? })
+        });
+        Ok(Model {
+            spec: spec.clone(),
+            embedding,
+            ple: ple.transpose()?,
+            ropes: spec.ropes.iter().map(Rope::new).collect(),
+            layers,
+            final_norm,
+            head,
+            resident_bytes: self.bytes,
+            matrix_bytes: self.matrix_bytes,
+        })
+    }
+
+    /// Fields are loaded in the order in which a pass reads them.
+    fn layer(&mut self, index: usize) -> Result<Layer> {
+        self.layer = index;
+        let (model, spec, hidden) = (self.spec, self.spec.layers[index], self.spec.hidden_size);
+        let (q_width, kv_width) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        Ok(Layer {
+            spec,
+            attn_norm: self.norm("attn_norm", hidden)?,
+            q: self.linear("q", q_width, hidden)?,
+            q_norm: self.norm_if(model.qk_norm, "q_norm", spec.head_dim)?,
+            kv: match spec.kv_source {
+                Some(_) => None,
+                None => Some(KeysAndValues {
+                    k: self.linear("k", kv_width, hidden)?,
+                    v: (!spec.k_eq_v).then(|| self.linear("v", kv_width, hidden)).transpose()?,
+                    k_norm: self.norm_if(model.qk_norm, "k_norm", spec.head_dim)?,
+                    v_norm: model.v_norm.then(|| Norm::plain(spec.head_dim, model.norm_eps)),
+                }),
+            },
+            o: self.linear("o", hidden, q_width)?,
+            post_attn_norm: self.norm_if(model.post_norms, "post_attn_norm", hidden)?,
+            ffn_norm: self.norm("ffn_norm", hidden)?,
+            ffn: Ffn {
+                gate: self.linear("gate", spec.ffn_width, hidden)?,
+                up: self.linear("up", spec.ffn_width, hidden)?,
+                down: self.linear("down", hidden, spec.ffn_width)?,
+            },
+            experts: model.moe.map(|moe| self.experts(moe)).transpose()?,
+            post_ffn_norm: self.norm_if(model.post_norms, "post_ffn_norm", hidden)?,
+            ple: model.ple.map(|ple| self.layer_ple(ple.width)).transpose()?,
+            scalar: model.layer_scalar.then(|| self.vector("layer_scalar", 1).map(|scalar| scalar[0])).transpose()?,
+        })
+    }
+
+    fn layer_ple(&mut self, width: usize) -> Result<LayerPle> {
+        let hidden = self.spec.hidden_size;
+        let all_layers = self.tensor("ple_model_proj", &[self.spec.layers.len() * width, hidden])?;
+        Ok(LayerPle {
+            from_embedding: self.pack("ple_model_proj", &all_layers, self.layer * width, width)?,
+            gate: self.linear("ple_gate", width, hidden)?,
+            proj: self.linear("ple_proj", hidden, width)?,
+            norm: self.norm("ple_norm", hidden)?,
+        })
+    }
+
+    fn experts(&mut self, moe: MoeSpec) -> Result<Experts> {
+        let (hidden, count, width) = (self.spec.hidden_size, moe.experts, moe.width);
+        let router = self.linear("router", count, hidden)?;
+        // Each is a tensor, the rows that an expert has in it, and where this matrix starts among them.
+        let [gate, up] = if self.spec.tensors.contains_key("experts_gate_up") {
+            let both = self.tensor("experts_gate_up", &[count, 2 * width, hidden])?;
+            [(both.clone(), 2 * width, 0), (both, 2 * width, width)]
+        } else {
+            let shape = [count, width, hidden];
+            [(self.tensor("experts_gate", &shape)?, width, 0), (self.tensor("experts_up", &shape)?, width, 0)]
+        };
+        let down = self.tensor("experts_down", &[count, hidden, width])?;
+        let ffns = (0..count).map(|expert| {
+            Ok(Ffn {
+                gate: self.pack("experts_gate", &gate.0, expert * gate.1 + gate.2, width)?,
+                up: self.pack("experts_up", &up.0, expert * up.1 + up.2, width)?,
+                down: self.pack("experts_down", &down, expert * hidden, hidden)?,
+            })
+        });
+        let ffns = ffns.collect::<Result<_>>()?;
+        let router_weight = self.vector("router_scale", hidden)?.iter().map(|w| w / (hidden as f32).sqrt()).collect();
+        Ok(Experts {
+            top_k: moe.top_k,
+            router_norm: Norm::weighted(router_weight, self.spec.norm_eps),
+            router,
+            scales: self.vector("expert_scale", count)?,
+            ffns,
+            norm: self.norm("moe_norm", hidden)?,
+            post_dense_norm: self.norm("post_dense_norm", hidden)?,
+            post_norm: self.norm("post_moe_norm", hidden)?,
+        })
+    }
+
+    fn tensor(&self, role: &str, shape: &[usize]) -> Result<Tensor> {
+        match self.source.origin {
+            Origin::Checkpoint(checkpoint) => {
+                let name = self.spec.tensors.get(role);
+                let name = name.ok_or_else(|| Error::Spec(format!("no tensor is named for the role {role}")))?;
+                checkpoint.tensor(&name.replace("{}", &self.layer.to_string()), Some(shape))
+            }
+            Origin::Random { dtype, seed } => {
+                let (&cols, outer) = shape.split_last().expect("every role has a dimension");
+                let mut hasher = DefaultHasher::new();
+                (seed, role, self.layer).hash(&mut hasher);
+                // These keep activations near 1 from layer to layer, as in a trained model.
+                let bound = (3.0 / cols as f32).sqrt();
+                let values = match outer {
+                    [] if role.ends_with("norm") => 0.7 - self.spec.norm_offset..1.3 - self.spec.norm_offset,
+                    [] => 0.4..0.9,
+                    _ => -bound..bound,
+                };
+                Ok(Tensor::random(dtype, outer.iter().product(), cols, hasher.finish(), values))
+            }
+        }
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<()> {
+        self.bytes = self.bytes.saturating_add(Arena::footprint(bytes));
+        (self.progress)(self.bytes)
+    }
+
+    fn vector(&mut self, role: &str, len: usize) -> Result<Vec<f32>> {
+        let (tensor, mut values) = (self.tensor(role, &[len])?, vec![0.0; len]);
+        if !self.planning {
+            tensor.read(0, &mut values)?;
+        }
+        self.count(size_of_val(&*values))?;
+        Ok(values)
+    }
+
+    fn norm(&mut self, role: &str, width: usize) -> Result<Norm> {
+        let weight = self.vector(role, width)?.iter().map(|weight| weight + self.spec.norm_offset).collect();
+        Ok(Norm::weighted(weight, self.spec.norm_eps))
+    }
+
+    fn norm_if(&mut self, present: bool, role: &str, width: usize) -> Result<Option<Norm>> {
+        present.then(|| self.norm(role, width)).transpose()
+    }
+
+    fn linear(&mut self, role: &str, rows: usize, cols: usize) -> Result<Linear> {
+        let linear = self.pack(role, &self.tensor(role, &[rows, cols])?, 0, rows)?;
+        let bias = format!("{role}_bias");
+        Ok(Linear {
+            bias: self.spec.tensors.contains_key(&bias).then(|| self.vector(&bias, rows)).transpose()?,
+            ..linear
+        })
+    }
+
+    /// `rows` rows of `tensor` from `first` on.
+    fn pack(&mut self, role: &str, tensor: &Tensor, first: usize, rows: usize) -> Result<Linear> {
+        let converted =
+            |recipe: Recipe| recipe.dtype(role, self.layer, self.spec.layers.len(), tensor.cols, tensor.dtype);
+        let dtype = self.source.recipe.map_or(tensor.dtype, converted);
+        let bytes = Matrix::size(dtype, rows, tensor.cols);
+        *self.matrix_bytes.entry(dtype).or_default() += bytes;
+        let tensor = tensor.slice(first..first + if self.planning { 0 } else { rows });
+        let (before, progress) = (self.bytes, &mut self.progress);
+        let matrix = Matrix::pack(&tensor, dtype, &mut self.arena, self.pool, |done| progress(before + done))?;
+        self.count(bytes)?;
+        Ok(Linear { matrix, bias: None })
+    }
+
+    fn table(&mut self, role: &str, rows: usize, cols: usize) -> Result<Table> {
+        let tensor = self.tensor(role, &[rows, cols])?;
+        if !tensor.is_random() {
+            return Ok(Table::File(tensor));
+        }
+        let (dtype, row_bytes) = (tensor.dtype, tensor.dtype.bytes(cols));
+        let bytes = rows.min(RANDOM_TABLE_BYTES.div_ceil(row_bytes)) * row_bytes;
+        let mut data = self.arena.take(if self.planning { 0 } else { bytes });
+        self.pool.try_for_chunks(&mut data, row_bytes, |row, out| tensor.read_as(dtype, row, out))?;
+        self.count(bytes)?;
+        Ok(Table::Memory { dtype, cols, data })
+    }
+}

@@ -1,0 +1,187 @@
+//! Grouped-query attention over the KV cache, and storing into it.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::{Cpu, Rows};
+use crate::cache::{KvCache, LayerCache};
+use crate::cost::Cost;
+use crate::kernels::attention::{self as kernel, PAGE, pieces};
+use crate::kernels::{Isa, vector};
+use crate::memory::{Disjoint, grown};
+use crate::model::spec::LayerSpec;
+
+/// Up to this many queries a sequence, threads share out the keys. With more, they share out the queries.
+const FEW_QUERIES: usize = 16;
+/// The query rows of one task when there are many: whole tiles on every kernel set.
+const TASK_ROWS: usize = 48;
+const KV_VALUE_BYTES: usize = 2;
+
+thread_local! {
+    static ROWS: RefCell<kernel::Rows> = RefCell::default();
+}
+
+/// Stores each sequence's run of keys and values, from its next position on.
+pub fn store(cpu: &Cpu, caches: &mut [KvCache], layer: usize, keys: &Rows, values: &Rows) -> Cost {
+    let tokens = keys.count() / caches.len();
+    for (sequence, cache) in caches.iter_mut().enumerate() {
+        let positions = cache.position()..cache.position() + tokens;
+        cpu.pool.for_chunks(cache.layers[layer].pages_for(positions.clone()), 1, |index, page| {
+            for position in pieces(positions.clone(), PAGE).nth(index).into_iter().flatten() {
+                let row = sequence * tokens + position - positions.start;
+                page[0].write(position % PAGE, keys.row(row), values.row(row));
+            }
+        });
+    }
+    Cost::elementwise(2 * keys.len(), 0, 1) + Cost::stored(2 * keys.len() * KV_VALUE_BYTES)
+}
+
+/// Some queries of one sequence and one KV head, on some of their keys.
+#[derive(Clone)]
+struct Task {
+    sequence: usize,
+    head: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+}
+
+/// The tasks of one call, and what each gathered where threads share out the keys.
+#[derive(Default)]
+pub(super) struct Partials {
+    tasks: Vec<Task>,
+    /// For each task and row: the largest score, the total weight, then the weighted values.
+    gathered: Vec<f32>,
+}
+
+/// Cuts keys at positions that depend on nothing else, so that neither threads nor other queries change a result.
+/// Far into a global layer the pieces are longer, as merging them would begin to cost.
+fn key_pieces(keys: Range<usize>, sliding: bool) -> impl Iterator<Item = Range<usize>> {
+    let turn = if sliding { keys.end } else { keys.end.min(2048) };
+    pieces(keys.start..turn, 128).chain(pieces(turn..keys.end, 512).filter(|piece| !piece.is_empty()))
+}
+
+struct Attention<'a> {
+    spec: &'a LayerSpec,
+    layer: usize,
+    caches: &'a [KvCache],
+    q: &'a Rows,
+    /// The queries of each sequence, and the tokens of the pass that come before the first of them.
+    queries: usize,
+    skipped: usize,
+    /// The query heads of one KV head.
+    group: usize,
+}
+
+impl Attention<'_> {
+    fn cache(&self, sequence: usize) -> &LayerCache {
+        &self.caches[sequence].layers[self.layer]
+    }
+
+    /// The keys that any of `queries` sees.
+    fn visible(&self, sequence: usize, queries: Range<usize>) -> Range<usize> {
+        let visible = |query| self.cache(sequence).visible(self.caches[sequence].position() + self.skipped + query);
+        visible(queries.start).start..visible(queries.end - 1).end
+    }
+
+    /// Where a task's row lies in the queries, and in the output.
+    fn place(&self, task: &Task, row: usize) -> Range<usize> {
+        let token = task.sequence * self.queries + task.queries.start + row / self.group;
+        let start = (token * self.spec.heads + task.head * self.group + row % self.group) * self.spec.head_dim;
+        start..start + self.spec.head_dim
+    }
+
+    fn plan(&self, tasks: &mut Vec<Task>) {
+        tasks.clear();
+        for sequence in 0..self.caches.len() {
+            for head in 0..self.spec.kv_heads {
+                let task = |queries: Range<usize>, keys| Task { sequence, head, queries, keys };
+                if self.queries <= FEW_QUERIES {
+                    let keys = key_pieces(self.visible(sequence, 0..self.queries), self.spec.window.is_some());
+                    tasks.extend(keys.map(|keys| task(0..self.queries, keys)));
+                } else {
+                    let runs = pieces(0..self.queries, TASK_ROWS.div_ceil(self.group));
+                    tasks.extend(runs.map(|queries| task(queries.clone(), self.visible(sequence, queries))));
+                }
+            }
+        }
+    }
+
+    fn run(&self, isa: Isa, task: &Task, mut take: impl FnMut(usize, kernel::Gathered)) {
+        let (count, cache) = (task.queries.len() * self.group, self.cache(task.sequence));
+        let row = |row| {
+            let query = task.queries.start + row / self.group;
+            (&self.q[self.place(task, row)], self.visible(task.sequence, query..query + 1))
+        };
+        ROWS.with_borrow_mut(|rows| {
+            rows.start(self.spec.head_dim, self.spec.attention_scale, (0..count).map(row));
+            rows.attend(isa, task.head, task.keys.clone(), |number| cache.page(number));
+            (0..count).for_each(|row| take(row, rows.gathered(row)));
+        });
+    }
+
+    /// Counts only the scores that the mask lets through, and each key and value once.
+    fn cost(&self) -> Cost {
+        let (spec, sequences) = (self.spec, 0..self.caches.len());
+        let seen =
+            |sequence| (0..self.queries).map(|query| self.visible(sequence, query..query + 1).len()).sum::<usize>();
+        let scores = spec.heads * sequences.clone().map(seen).sum::<usize>();
+        let keys: usize = sequences.map(|sequence| self.visible(sequence, 0..self.queries).len()).sum();
+        Cost::elementwise(scores, 4 * spec.head_dim + 3, 0)
+            + Cost::stored(keys * spec.kv_heads * 2 * spec.head_dim * KV_VALUE_BYTES)
+            + Cost::elementwise(self.q.len(), 0, 2)
+    }
+}
+
+/// Attends over the cache of `layer`. `q` holds the last queries of each sequence's `tokens` new positions.
+pub fn attend(
+    cpu: &mut Cpu,
+    spec: &LayerSpec,
+    caches: &[KvCache],
+    layer: usize,
+    tokens: usize,
+    q: &Rows,
+    out: &mut Rows,
+) -> Cost {
+    let (isa, queries, group) = (cpu.isa, q.count() / caches.len(), spec.heads / spec.kv_heads);
+    let attention = Attention { spec, layer, caches, q, queries, skipped: tokens - queries, group };
+    let Partials { tasks, gathered } = &mut cpu.partials;
+    attention.plan(tasks);
+    let out = out.reshape(q.count(), q.width());
+    if queries > FEW_QUERIES {
+        let out = Disjoint::new(out);
+        cpu.pool.run(tasks.len(), |task| {
+            attention.run(isa, &tasks[task], |row, gathered| {
+                // SAFETY: each head of each query belongs to one task.
+                let (out, share) = (unsafe { out.part(attention.place(&tasks[task], row)) }, 1.0 / gathered.total);
+                out.iter_mut().zip(gathered.weighted).for_each(|(out, value)| *out = value * share);
+            });
+        });
+        return attention.cost();
+    }
+    let (rows, record) = (queries * group, 2 + spec.head_dim);
+    let mut gathered = grown(gathered, tasks.len() * rows * record);
+    cpu.pool.for_chunks(gathered, rows * record, |task, records| {
+        attention.run(isa, &tasks[task], |row, gathered| {
+            let record = &mut records[row * record..][..record];
+            (record[0], record[1]) = (gathered.largest, gathered.total);
+            record[2..].copy_from_slice(gathered.weighted);
+        });
+    });
+    for parts in tasks.chunk_by(|a, b| (a.sequence, a.head) == (b.sequence, b.head)) {
+        let records;
+        (records, gathered) = gathered.split_at_mut(parts.len() * rows * record);
+        for row in 0..rows {
+            let records = records.chunks_exact(record).skip(row).step_by(rows);
+            let largest = records.clone().map(|record| record[0]).fold(f32::NEG_INFINITY, f32::max);
+            let (out, mut total) = (&mut out[attention.place(&parts[0], row)], 0.0);
+            out.fill(0.0);
+            for record in records {
+                let share = (record[0] - largest).max(-60.0).exp();
+                total += share * record[1];
+                vector::combine(isa, out, &record[2..], |sum, value| sum + share * value);
+            }
+            vector::scale(isa, 1.0 / total, out);
+        }
+    }
+    attention.cost()
+}

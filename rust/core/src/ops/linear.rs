@@ -1,0 +1,147 @@
+//! Matrix products, with what follows them applied while each strip's results are still in the cache.
+
+use std::cell::RefCell;
+
+use super::{Cpu, Rows};
+use crate::cost::Cost;
+use crate::kernels::{Input, Isa, LANES, Matrix, Strip, Sums, vector};
+use crate::memory::{Disjoint, grown};
+use crate::model::spec::Activation;
+
+thread_local! {
+    static SUMS: RefCell<Vec<Sums>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct Linear {
+    pub matrix: Matrix,
+    pub bias: Option<Vec<f32>>,
+}
+
+/// A function of each output.
+#[derive(Clone, Copy)]
+pub enum Then {
+    Nothing,
+    Activate(Activation),
+    SoftCap(f32),
+}
+
+impl Then {
+    fn apply(self, isa: Isa, strip: Strip, sums: &mut [Sums]) {
+        // The unused panels of the last token, and so all unused panels of a lone token, are left out.
+        let unused = size_of::<Sums>() / size_of::<f32>() - strip.first_rows().len() * LANES;
+        let values: &mut [f32] = bytemuck::cast_slice_mut(sums);
+        let used = values.len() - unused;
+        match self {
+            Self::Nothing => {}
+            Self::Activate(Activation::GeluTanh) => vector::gelu(isa, &mut values[..used]),
+            Self::Activate(Activation::Silu) => vector::silu(isa, &mut values[..used]),
+            Self::SoftCap(cap) => vector::soft_cap(isa, cap, &mut values[..used]),
+        }
+    }
+
+    fn cost(self, values: usize) -> Cost {
+        Cost::elementwise(values, usize::from(!matches!(self, Self::Nothing)), 0)
+    }
+}
+
+impl Linear {
+    fn multiply(&self, isa: Isa, input: &Input, strip: Strip, sums: &mut [Sums]) {
+        self.matrix.multiply(isa, input, strip, sums);
+        let Some(bias) = &self.bias else { return };
+        for sums in sums {
+            for (sums, first) in sums.0.iter_mut().zip(strip.first_rows()) {
+                sums.iter_mut().zip(&bias[first..]).for_each(|(sum, bias)| *sum += bias);
+            }
+        }
+    }
+
+    /// Without the activations, which a job counts once for all its matrices.
+    fn cost(&self, isa: Isa, tokens: usize) -> Cost {
+        let (matrix, bias) = (&self.matrix, self.bias.as_deref().unwrap_or_default());
+        Cost {
+            flops: tokens * (2 * matrix.rows() * matrix.cols() + bias.len()),
+            stored_bytes: matrix.bytes() + size_of_val(bias),
+            activation_bytes: 0,
+            kind: matrix.kind(isa, tokens),
+        }
+    }
+
+    pub fn apply(&self, cpu: &mut Cpu, x: &Rows, then: Then, out: &mut Rows) -> Cost {
+        project(cpu, x, then, [Some((self, out))])
+    }
+}
+
+/// Copies a strip's results to their columns of rows that are `width` long.
+///
+/// # Safety
+/// No other thread may write this strip of `out` meanwhile.
+unsafe fn scatter(sums: &[Sums], strip: Strip, out: &Disjoint<f32>, width: usize) {
+    for (token, sums) in sums.iter().enumerate() {
+        for (sums, first) in sums.0.iter().zip(strip.first_rows()) {
+            let (start, len) = (token * width + first, LANES.min(width - first));
+            // SAFETY: these columns are the strip's.
+            match unsafe { out.part(start..start + len) } {
+                whole if len == LANES => whole[..LANES].copy_from_slice(sums),
+                part => part.copy_from_slice(&sums[..len]),
+            }
+        }
+    }
+}
+
+/// Multiplies `x` by several matrices, in one job.
+pub fn project<const N: usize>(
+    cpu: &mut Cpu,
+    x: &Rows,
+    then: Then,
+    outputs: [Option<(&Linear, &mut Rows)>; N],
+) -> Cost {
+    let (isa, tokens) = (cpu.isa, x.count());
+    cpu.input.set(isa, &cpu.pool, x, x.width(), outputs.iter().flatten().map(|(linear, _)| linear.matrix.dtype()));
+    let input = &cpu.input;
+    let outputs = outputs.map(|output| {
+        let (linear, out) = output?;
+        Some((linear, linear.matrix.strips(tokens), Disjoint::new(out.reshape(tokens, linear.matrix.rows()))))
+    });
+    cpu.pool.run(outputs.iter().flatten().map(|output| output.1).sum(), |mut task| {
+        for (linear, strips, out) in outputs.iter().flatten() {
+            if task >= *strips {
+                task -= strips;
+                continue;
+            }
+            return SUMS.with_borrow_mut(|sums| {
+                let (strip, sums) = (linear.matrix.strip(tokens, task), grown(sums, tokens));
+                linear.multiply(isa, input, strip, sums);
+                then.apply(isa, strip, sums);
+                // SAFETY: each strip of each matrix is one task.
+                unsafe { scatter(sums, strip, out, linear.matrix.rows()) };
+            });
+        }
+    });
+    let written = tokens * outputs.iter().flatten().map(|output| output.0.matrix.rows()).sum::<usize>();
+    let products: Cost = outputs.iter().flatten().map(|output| output.0.cost(isa, tokens)).sum();
+    products + then.cost(written) + Cost::elementwise(x.len() + written, 0, 1)
+}
+
+/// `activation(gate · x) * (up · x)`, in one job.
+pub fn gated(cpu: &mut Cpu, x: &Rows, gate: &Linear, up: &Linear, activation: Activation, out: &mut Rows) -> Cost {
+    let (isa, tokens, width) = (cpu.isa, x.count(), gate.matrix.rows());
+    assert_eq!(up.matrix.rows(), width);
+    cpu.input.set(isa, &cpu.pool, x, x.width(), [gate.matrix.dtype(), up.matrix.dtype()].into_iter());
+    let (input, out) = (&cpu.input, Disjoint::new(out.reshape(tokens, width)));
+    cpu.pool.run(gate.matrix.strips(tokens), |task| {
+        SUMS.with_borrow_mut(|sums| {
+            let strip = gate.matrix.strip(tokens, task);
+            let (gates, ups) = grown(sums, 2 * tokens).split_at_mut(tokens);
+            gate.multiply(isa, input, strip, gates);
+            Then::Activate(activation).apply(isa, strip, gates);
+            up.multiply(isa, input, strip, ups);
+            vector::combine(isa, bytemuck::cast_slice_mut(gates), bytemuck::cast_slice(ups), |a, b| a * b);
+            // SAFETY: each strip is one task.
+            unsafe { scatter(gates, strip, &out, width) };
+        })
+    });
+    gate.cost(isa, tokens)
+        + up.cost(isa, tokens)
+        + Cost::elementwise(tokens * width, 2, 1)
+        + Cost::elementwise(x.len(), 0, 1)
+}

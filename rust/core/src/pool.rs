@@ -1,0 +1,195 @@
+//! Persistent worker threads for jobs that last microseconds.
+
+use std::any::Any;
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::memory::Disjoint;
+
+pub const MAX_THREADS: usize = 1024;
+/// A waiting thread spins this long, then offers its core to others between looks.
+const YIELD_AFTER: Duration = Duration::from_micros(50);
+/// Longer than any serial stretch of a pass. After it a worker sleeps, so an idle pool uses no CPU.
+const PARK_AFTER: Duration = Duration::from_millis(1);
+
+/// Keeps a value off its neighbours' cache lines, which CPUs fetch in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+#[derive(Clone, Copy)]
+struct Job {
+    work: &'static (dyn Fn(usize) + Sync),
+    tasks: usize,
+}
+
+#[derive(Default)]
+struct Notice {
+    epoch: AtomicUsize,
+    /// `None` in a new epoch tells the workers to end.
+    job: UnsafeCell<Option<Job>>,
+}
+
+// SAFETY: the owner writes `job` only while every worker waits for the next epoch, and workers read it only after
+// seeing that epoch, with acquire ordering.
+unsafe impl Sync for Notice {}
+
+#[derive(Default)]
+struct Shared {
+    notice: Padded<Notice>,
+    working: Padded<AtomicUsize>,
+    /// How many tasks of each thread's share are taken.
+    taken: Vec<Padded<AtomicUsize>>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Shared {
+    /// Works through the thread's own run of tasks, which keeps its memory streams unbroken, then helps the others.
+    fn work(&self, thread: usize, job: Job) {
+        let threads = self.taken.len();
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            for owner in (thread..threads).chain(0..thread) {
+                let (start, end) = (job.tasks * owner / threads, job.tasks * (owner + 1) / threads);
+                let taken = &self.taken[owner].0;
+                while start + taken.load(Ordering::Relaxed) < end {
+                    let task = start + taken.fetch_add(1, Ordering::Relaxed);
+                    if task < end {
+                        (job.work)(task);
+                    }
+                }
+            }
+        }));
+        if let Err(payload) = outcome {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+        }
+    }
+
+    fn serve(&self, thread: usize) {
+        for epoch in 1.. {
+            wait(|| self.notice.0.epoch.load(Ordering::Acquire) == epoch, thread::park);
+            // SAFETY: the owner set the job before this epoch, and leaves it until `working` is zero.
+            let Some(job) = (unsafe { *self.notice.0.job.get() }) else { return };
+            self.work(thread, job);
+            self.working.0.fetch_sub(1, Ordering::Release);
+        }
+    }
+}
+
+/// Spins, then yields, then calls `rest` between looks.
+fn wait(ready: impl Fn() -> bool, rest: fn()) {
+    let mut since = None;
+    loop {
+        for _ in 0..64 {
+            if ready() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+        match since.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > PARK_AFTER => rest(),
+            waited if waited > YIELD_AFTER => thread::yield_now(),
+            _ => {}
+        }
+    }
+}
+
+/// The calling thread and `threads - 1` workers. It is not `Sync`, so jobs can neither overlap nor nest.
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    not_sync: PhantomData<Cell<()>>,
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Input(format!("Can't use {threads} threads. Ask for 1 to {MAX_THREADS}.")));
+        }
+        let taken = (0..threads).map(|_| Padded::default()).collect();
+        let shared = Arc::new(Shared { taken, ..Shared::default() });
+        let mut pool = Self { shared, workers: Vec::new(), not_sync: PhantomData };
+        for thread in 1..threads {
+            let shared = pool.shared.clone();
+            let worker = thread::Builder::new().name("infer-prof".into()).spawn(move || shared.serve(thread));
+            pool.workers.push(worker.map_err(|error| {
+                Error::Input(format!("The system refused to start {threads} threads: {error}. Ask for fewer."))
+            })?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.taken.len()
+    }
+
+    /// Calls `work` once for each task number, and returns when all are done. A task's panic reaches the caller.
+    pub fn run(&self, tasks: usize, work: impl Fn(usize) + Sync) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(work);
+        }
+        let work: &(dyn Fn(usize) + Sync) = &work;
+        // SAFETY: only the lifetime changes, and this call outlasts every use: it catches panics and awaits all workers.
+        let job = Job { work: unsafe { std::mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(work) }, tasks };
+        let shared = &*self.shared;
+        shared.taken.iter().for_each(|taken| taken.0.store(0, Ordering::Relaxed));
+        shared.working.0.store(self.workers.len(), Ordering::Relaxed);
+        self.announce(Some(job));
+        shared.work(0, job);
+        wait(|| shared.working.0.load(Ordering::Acquire) == 0, thread::yield_now);
+        let payload = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(payload) = payload {
+            panic::resume_unwind(payload);
+        }
+    }
+
+    /// Calls `work(index, chunk)` for each chunk of `len` items. The last may be shorter.
+    pub fn for_chunks<T: Send>(&self, items: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+        let total = items.len();
+        let items = Disjoint::new(items);
+        // SAFETY: each task number comes once, and names a range of its own.
+        self.run(total.div_ceil(len), |task| {
+            work(task, unsafe { items.part(task * len..total.min((task + 1) * len)) })
+        });
+    }
+
+    /// [`Self::for_chunks`] for work that can fail. Returns one of the errors.
+    pub fn try_for_chunks<T: Send>(
+        &self,
+        items: &mut [T],
+        len: usize,
+        work: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let failure = std::sync::OnceLock::new();
+        self.for_chunks(items, len, |index, chunk| {
+            if let Err(error) = work(index, chunk) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn announce(&self, job: Option<Job>) {
+        let notice = &self.shared.notice.0;
+        // SAFETY: no job is running, because `run` awaits its workers and only one thread can hold the pool.
+        unsafe { *notice.job.get() = job };
+        notice.epoch.fetch_add(1, Ordering::Release);
+        // This costs a system call only for a worker that sleeps, and one about to sleep keeps the token.
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.announce(None);
+        for worker in self.workers.drain(..) {
+            // Workers catch their tasks' panics, so there is none to pass on.
+            let _ = worker.join();
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The named tensors of one model's files.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use super::gguf::{self, Value};
+use super::tensor::WeightFile;
+use super::{DType, Tensor, safetensors};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Safetensors,
+    Gguf,
+}
+
+/// A tensor as its file's header describes it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// As the format names it. It need not be a type that the engine runs.
+    pub type_name: String,
+    /// The outermost dimension first.
+    pub shape: Vec<usize>,
+    /// From the start of the file.
+    pub offset: u64,
+}
+
+/// Why a header can't be used.
+#[derive(Debug, PartialEq)]
+pub enum Fault {
+    CutOff,
+    Malformed(String),
+}
+
+#[derive(Debug, Default)]
+pub struct Header {
+    pub metadata: Vec<(String, Value)>,
+    pub tensors: Vec<(String, Entry)>,
+}
+
+pub struct Checkpoint {
+    pub format: Format,
+    /// A GGUF's keys, from its first part.
+    pub metadata: Vec<(String, Value)>,
+    first_path: PathBuf,
+    tensors: BTreeMap<String, (Entry, Arc<WeightFile>)>,
+}
+
+fn read_header(path: &Path) -> Result<(File, Format, Header)> {
+    let io = |source| Error::Io { path: path.into(), source };
+    let file = File::open(path).map_err(io)?;
+    // SAFETY: the mapping is only read, and is gone when this returns. A writer at that moment could only garble a
+    // header, whose every count is checked.
+    let bytes = unsafe { Mmap::map(&file) }.map_err(io)?;
+    let (format, header) = match bytes.starts_with(gguf::MAGIC) {
+        true => (Format::Gguf, gguf::parse(&bytes)),
+        false => (Format::Safetensors, safetensors::parse(&bytes)),
+    };
+    match header {
+        Ok(header) => Ok((file, format, header)),
+        Err(Fault::CutOff) => Err(Error::CutOff { path: path.into() }),
+        Err(Fault::Malformed(fault)) => Err(Error::Malformed { path: path.into(), fault }),
+    }
+}
+
+impl Checkpoint {
+    /// Reads the headers of safetensors shards or of the parts of one GGUF.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let mut opened: Option<Self> = None;
+        for path in paths {
+            let malformed = |fault| Err(Error::Malformed { path: path.clone(), fault });
+            let (file, format, Header { metadata, tensors }) = read_header(path)?;
+            let file = Arc::new(WeightFile { path: path.clone(), file });
+            let all =
+                opened.get_or_insert(Self { format, metadata, first_path: path.clone(), tensors: BTreeMap::new() });
+            if format != all.format {
+                return malformed(format!("its format is not that of {}", all.first_path.display()));
+            }
+            for (name, entry) in tensors {
+                if let Some((_, other)) = all.tensors.insert(name.clone(), (entry, file.clone())) {
+                    return malformed(format!("the tensor {name} is in {} already", other.path.display()));
+                }
+            }
+        }
+        opened.ok_or_else(|| Error::Input("No weight files were given. Name at least one.".into()))
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Entry)> {
+        self.tensors.iter().map(|(name, (entry, _))| (name.as_str(), entry))
+    }
+
+    /// The tensor with all outer dimensions joined into rows. Dimensions of size 1 don't count against `expected`.
+    pub fn tensor(&self, name: &str, expected: Option<&[usize]>) -> Result<Tensor> {
+        let missing = || Error::MissingTensor { path: self.first_path.clone(), name: name.into() };
+        let (entry, file) = self.tensors.get(name).ok_or_else(missing)?;
+        let (path, name) = (file.path.clone(), name.to_owned());
+        let Some(dtype) = DType::from_name(&entry.type_name) else {
+            let supported = DType::ALL.map(DType::name).join(", ");
+            return Err(Error::UnsupportedType { path, name, found: entry.type_name.clone(), supported });
+        };
+        let shape = expected.unwrap_or(&entry.shape);
+        let (&cols, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let same = shape.iter().filter(|&&size| size != 1).eq(entry.shape.iter().filter(|&&size| size != 1));
+        if !same || !cols.is_multiple_of(dtype.block_values()) {
+            return Err(Error::Shape { path, name, found: entry.shape.clone(), expected: shape.to_vec() });
+        }
+        Ok(Tensor::in_file(dtype, outer.iter().product(), cols, file.clone(), entry.offset))
+    }
+}

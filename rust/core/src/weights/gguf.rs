@@ -1,0 +1,150 @@
+//! The header of a GGUF file. No count or offset is trusted before it is checked.
+
+use super::DType;
+use super::checkpoint::{Entry, Fault, Header};
+
+pub(super) const MAGIC: &[u8] = b"GGUF";
+const DEFAULT_ALIGNMENT: u64 = 32;
+const MAX_RANK: u32 = 8;
+const MAX_NESTING: usize = 4;
+/// Keys, tensors and array items together. The largest real vocabularies need under 2 million.
+const MAX_ITEMS: u64 = 1 << 24;
+
+/// ggml's tensor types by id, with gaps where an id was retired.
+const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS \
+    IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Unsigned(u64),
+    Signed(i64),
+    Float(f64),
+    Bool(bool),
+    /// Bytes that are not UTF-8 become U+FFFD.
+    Text(String),
+    Array(Vec<Value>),
+}
+
+type Parsed<T> = Result<T, Fault>;
+
+fn malformed<T>(fault: String) -> Parsed<T> {
+    Err(Fault::Malformed(fault))
+}
+
+struct Reader<'a> {
+    rest: &'a [u8],
+    items_left: u64,
+}
+
+impl Reader<'_> {
+    fn array<const N: usize>(&mut self) -> Parsed<[u8; N]> {
+        let (bytes, rest) = self.rest.split_first_chunk().ok_or(Fault::CutOff)?;
+        self.rest = rest;
+        Ok(*bytes)
+    }
+
+    fn u32(&mut self) -> Parsed<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Parsed<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn size(&mut self) -> Parsed<usize> {
+        usize::try_from(self.u64()?).map_err(|_| Fault::CutOff)
+    }
+
+    fn count(&mut self) -> Parsed<u64> {
+        let count = self.u64()?;
+        match self.items_left.checked_sub(count) {
+            Some(left) => self.items_left = left,
+            None => return malformed(format!("its header lists over {MAX_ITEMS} items")),
+        }
+        Ok(count)
+    }
+
+    fn text(&mut self) -> Parsed<String> {
+        let len = self.size()?;
+        let bytes = self.rest.split_off(..len).ok_or(Fault::CutOff)?;
+        Ok(String::from_utf8_lossy(bytes).into_owned())
+    }
+
+    fn value(&mut self, kind: u32, nesting: usize) -> Parsed<Value> {
+        Ok(match kind {
+            0 => Value::Unsigned(u8::from_le_bytes(self.array()?).into()),
+            1 => Value::Signed(i8::from_le_bytes(self.array()?).into()),
+            2 => Value::Unsigned(u16::from_le_bytes(self.array()?).into()),
+            3 => Value::Signed(i16::from_le_bytes(self.array()?).into()),
+            4 => Value::Unsigned(self.u32()?.into()),
+            5 => Value::Signed(i32::from_le_bytes(self.array()?).into()),
+            6 => Value::Float(f32::from_le_bytes(self.array()?).into()),
+            7 => Value::Bool(self.array()? != [0]),
+            8 => Value::Text(self.text()?),
+            9 if nesting == MAX_NESTING => return malformed(format!("its arrays nest over {MAX_NESTING} deep")),
+            9 => {
+                let (kind, count) = (self.u32()?, self.count()?);
+                Value::Array((0..count).map(|_| self.value(kind, nesting + 1)).collect::<Parsed<_>>()?)
+            }
+            10 => Value::Unsigned(self.u64()?),
+            11 => Value::Signed(i64::from_le_bytes(self.array()?)),
+            12 => Value::Float(f64::from_le_bytes(self.array()?)),
+            _ => return malformed(format!("a key has the unknown type {kind}")),
+        })
+    }
+
+    fn key(&mut self) -> Parsed<(String, Value)> {
+        let (name, kind) = (self.text()?, self.u32()?);
+        Ok((name, self.value(kind, 0)?))
+    }
+
+    /// The entry's offset still counts from the start of the data.
+    fn tensor(&mut self) -> Parsed<(String, Entry)> {
+        let (name, rank) = (self.text()?, self.u32()?);
+        if rank > MAX_RANK {
+            return malformed(format!("the tensor {name} has {rank} dimensions"));
+        }
+        let mut shape = (0..rank).map(|_| self.size()).collect::<Parsed<Vec<_>>>()?;
+        shape.reverse();
+        let id = self.u32()?;
+        let known = TYPE_NAMES.split(' ').nth(id as usize).filter(|&name| name != "-");
+        let type_name = known.map_or_else(|| format!("number {id}"), str::to_owned);
+        Ok((name, Entry { type_name, shape, offset: self.u64()? }))
+    }
+}
+
+/// The bytes that a tensor takes, or 0 where its type is not ours to read.
+fn data_bytes(name: &str, entry: &Entry) -> Parsed<u64> {
+    let Some(dtype) = DType::from_name(&entry.type_name) else { return Ok(0) };
+    if entry.shape.contains(&0) || !entry.shape.last().unwrap_or(&1).is_multiple_of(dtype.block_values()) {
+        return malformed(format!("the {dtype:?} tensor {name} has the impossible shape {:?}", entry.shape));
+    }
+    let values = entry.shape.iter().try_fold(1usize, |values, &size| values.checked_mul(size));
+    let bytes = values.and_then(|values| (values / dtype.block_values()).checked_mul(dtype.block_bytes()));
+    bytes.map(|bytes| bytes as u64).ok_or(Fault::CutOff)
+}
+
+pub(super) fn parse(file: &[u8]) -> Parsed<Header> {
+    let mut reader = Reader { rest: &file[MAGIC.len()..], items_left: MAX_ITEMS };
+    match reader.u32()? {
+        2 | 3 => {}
+        version if version.swap_bytes() <= 3 && version != 0 => return malformed("it is a big-endian GGUF".into()),
+        version => return malformed(format!("it is GGUF version {version}, and only 2 and 3 are known")),
+    }
+    let (tensor_count, key_count) = (reader.count()?, reader.count()?);
+    let metadata = (0..key_count).map(|_| reader.key()).collect::<Parsed<Vec<_>>>()?;
+    let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Parsed<Vec<_>>>()?;
+    let alignment = match metadata.iter().find(|(key, _)| key == "general.alignment") {
+        None => DEFAULT_ALIGNMENT,
+        Some(&(_, Value::Unsigned(alignment))) if alignment.is_power_of_two() => alignment,
+        Some(_) => return malformed("general.alignment is not a power of two".into()),
+    };
+    let data_start = ((file.len() - reader.rest.len()) as u64).next_multiple_of(alignment);
+    for (name, entry) in &mut tensors {
+        entry.offset = entry.offset.saturating_add(data_start);
+        if entry.offset.saturating_add(data_bytes(name, entry)?) > file.len() as u64 {
+            return Err(Fault::CutOff);
+        }
+    }
+    Ok(Header { metadata, tensors })
+}

@@ -1,0 +1,21 @@
+//! Where weights come from: safetensors, GGUF or a random generator, each as typed tensors that are read by row.
+
+mod checkpoint;
+mod dequantize;
+mod dtype;
+pub mod gguf;
+mod quantize;
+mod recipe;
+mod safetensors;
+mod tensor;
+
+pub use checkpoint::{Checkpoint, Entry, Format};
+pub use dequantize::dequantize;
+pub use dtype::DType;
+pub(crate) use quantize::ROUNDER;
+pub use quantize::quantize;
+pub use recipe::Recipe;
+pub use tensor::Tensor;
+
+#[cfg(target_endian = "big")]
+compile_error!("the weight formats are little-endian, and the kernels read them as they are");

@@ -1,0 +1,41 @@
+//! Which type each matrix gets when weights are converted at load. The mixes are those of llama.cpp's files.
+
+use super::DType::{self, *};
+use crate::error::{Error, Result};
+
+/// Holds the type that most matrices get.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe(DType);
+
+const RECIPES: [(&str, DType); 6] =
+    [("f32", F32), ("f16", F16), ("bf16", BF16), ("q8_0", Q8_0), ("q4_0", Q4_0), ("q4_k_m", Q4_K)];
+
+impl Recipe {
+    pub fn from_name(name: &str) -> Result<Self> {
+        let found = RECIPES.iter().find(|recipe| recipe.0.eq_ignore_ascii_case(name));
+        found.map(|recipe| Self(recipe.1)).ok_or_else(|| {
+            let names = RECIPES.map(|recipe| recipe.0).join(", ");
+            Error::Input(format!("Weights can't be converted to {name:?}. Choose one of {names}."))
+        })
+    }
+
+    /// The type for the matrix that has `role` in `layer` of `layers`, and rows of `cols` values of type `stored`.
+    pub fn dtype(self, role: &str, layer: usize, layers: usize, cols: usize, stored: DType) -> DType {
+        let eighth = layers / 8;
+        let sensitive = layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
+        let wanted = match (self.0, role) {
+            (dtype, _) if !dtype.is_quantized() => dtype,
+            (_, "router" | "ple_model_proj") => stored,
+            (Q4_0 | Q4_K, "embedding" | "head") => Q6_K,
+            (Q4_K, "v" | "down" | "experts_down") if sensitive => Q6_K,
+            (dtype, _) => dtype,
+        };
+        let with_short_blocks = match wanted {
+            Q4_K => Q5_0,
+            Q6_K => Q8_0,
+            other => other,
+        };
+        let fits = |dtype: &DType| cols.is_multiple_of(dtype.block_values());
+        [wanted, with_short_blocks].into_iter().find(fits).unwrap_or(stored)
+    }
+}

@@ -7,26 +7,23 @@ import numbers
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from infer_prof import host
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
+from infer_prof.options import unknown, whole
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
     from infer_prof import _core
+    from infer_prof.report.schema import ModelInfo
 
 MAX_THREADS = 1024
-_MAX_SEED = 2**64 - 1
-
-
-def _whole(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise InferProfError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
-    return int(value)
+MAX_SEED = 2**64 - 1
 
 
 def _token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
@@ -36,7 +33,7 @@ def _token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
         )
     # A torch tensor's elements are tensors, not integers.
     values = ids.tolist() if hasattr(ids, "tolist") else ids
-    return [v if type(v) is int and 0 <= v < vocab_size else _whole("A token id", v, 0, vocab_size - 1) for v in values]
+    return [v if type(v) is int and 0 <= v < vocab_size else whole("A token id", v, 0, vocab_size - 1) for v in values]
 
 
 def _prompt(ids: Iterable[int], spec: Spec, other_tokens: int) -> list[int]:
@@ -73,15 +70,17 @@ class Session:
         return self._core.kv_bytes
 
 
+@dataclass(eq=False, repr=False)
 class Model:
     """Weights in memory and the threads that run them. `load` makes one."""
 
-    def __init__(self, source: Source, spec: Spec, engine: _core.Engine, random_weights: bool, load_s: float) -> None:
-        self._source = source
-        self._spec = spec
-        self._engine = engine
-        self._random_weights = random_weights
-        self._load_s = load_s
+    _source: Source
+    _spec: Spec
+    _engine: _core.Engine
+    _weights: str | None
+    _random_weights: bool
+    _seed: int
+    _load_s: float
 
     @property
     def name(self) -> str:
@@ -101,7 +100,7 @@ class Model:
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self._engine.threads = _whole("threads", count, 1, MAX_THREADS)
+        self._engine.threads = whole("threads", count, 1, MAX_THREADS)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, starting with exactly one BOS if the model wants one."""
@@ -143,7 +142,7 @@ class Model:
         `top_k` 0 and `top_p` 1 filter nothing. The result ends early with the first of `stop_ids`, which are the
         model's own unless given; pass `()` never to stop.
         """
-        new_tokens = _whole("new_tokens", new_tokens, 0, self._spec.context_length)
+        new_tokens = whole("new_tokens", new_tokens, 0, self._spec.context_length)
         # The last new token is never fed, so it takes no place in the context.
         prompt = _prompt(ids, self._spec, max(new_tokens - 1, 0))
         if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
@@ -155,16 +154,16 @@ class Model:
         stops = self._source.stop_ids if stop_ids is None else frozenset(_token_ids(stop_ids, self.vocab_size))
         decoder = self._engine.decoder(
             temperature=temperature,
-            top_k=_whole("top_k", top_k, 0, 2**31),
+            top_k=whole("top_k", top_k, 0, 2**31),
             top_p=top_p,
-            seed=_whole("seed", seed, 0, _MAX_SEED),
+            seed=whole("seed", seed, 0, MAX_SEED),
         )
         generated = decoder.prefill([prompt]) if new_tokens else []
         while len(generated) < new_tokens and generated[-1] not in stops:
             generated += decoder.step()
         return generated
 
-    def _facts(self) -> dict[str, Any]:
+    def _facts(self) -> ModelInfo:
         return describe(self._source, self._random_weights)
 
     def __repr__(self) -> str:
@@ -189,10 +188,10 @@ def load(
     """
     from infer_prof import _core
 
-    threads = host.default_threads() if threads is None else _whole("threads", threads, 1, MAX_THREADS)
-    seed, isa = _whole("seed", seed, 0, _MAX_SEED), host.forced_isa()
+    threads = host.default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
+    seed, isa = whole("seed", seed, 0, MAX_SEED), host.forced_isa()
     if weights is not None and (weights := str(weights).lower()) not in WEIGHT_RECIPES:
-        raise InferProfError(f"{weights!r} is no weight type. Choose one of: {', '.join(WEIGHT_RECIPES)}.")
+        raise unknown("weight type", weights, WEIGHT_RECIPES)
     source = resolve(model)
     if random_weights and not isinstance(source, TransformersSource):
         raise ModelError(
@@ -219,7 +218,7 @@ def load(
         seed=seed,
         progress=(lambda done_bytes: progress(done_bytes, planned_bytes)) if progress else None,
     )
-    return Model(source, spec, engine, random_weights, time.perf_counter() - start_s)
+    return Model(source, spec, engine, weights, bool(random_weights), seed, time.perf_counter() - start_s)
 
 
 def _require_memory(source: Source, planned_bytes: int, weights: str | None) -> None:

@@ -1,12 +1,11 @@
 """The "model" section of a report."""
 
-from typing import Any
-
 from infer_prof.errors import UnsupportedModelError
 from infer_prof.models.source import Source
+from infer_prof.report.schema import ModelInfo
 
 
-def describe(source: Source, random_weights: bool) -> dict[str, Any]:
+def describe(source: Source, random_weights: bool) -> ModelInfo:
     """Loads no weights. The layers are known only for the families that the engine implements."""
     try:
         spec = source.spec

@@ -88,6 +88,16 @@ class GgufSource(Source):
             "tie_word_embeddings": "output.weight" not in self._tensors,
         }
 
+    @property
+    def converted_norm_offset(self) -> float:
+        """What the converter has added to the norm weights, which the original model adds as it runs."""
+        return self._original_spec.norm_offset
+
+    @cached_property
+    def _original_spec(self) -> Spec:
+        family = require_family(self.architecture)
+        return family.spec(Settings(self.equivalent_config, self.argument).over(family.defaults))
+
     @cached_property
     def _checkpoint(self) -> Checkpoint:
         from infer_prof import _core
@@ -114,13 +124,11 @@ class GgufSource(Source):
         return Settings(values, self.argument)
 
     def _read_spec(self) -> Spec:
-        family = require_family(self.architecture)
-        spec = family.spec(Settings(self.equivalent_config, self.argument).over(family.defaults))
+        family, spec = require_family(self.architecture), self._original_spec
         ropes = [replace(rope, interleaved=family.gguf_interleaves_rope) for rope in spec.ropes]
         if ROPE_DIVISORS in self._tensors:
             for index in {layer.rope for layer in spec.layers if layer.window is None}:
                 ropes[index] = self._divided(ropes[index])
-        # The converter has added the offset to the norm weights already.
         spec = with_gguf_names(replace(spec, ropes=tuple(ropes), norm_offset=0.0), self._tensors)
         unknown = [
             name for name in self._tensors.keys() - all_names(spec) - {ROPE_DIVISORS} if not name.startswith(_TOWERS)

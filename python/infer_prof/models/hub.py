@@ -33,11 +33,11 @@ class HubRepo:
 
     def names(self) -> list[str]:
         """Asks the hub once. A failure is kept too, so that a dead network costs one timeout."""
-        from huggingface_hub import model_info
+        from huggingface_hub import HfApi
 
         if self._listing is None:
             try:
-                info = model_info(self.repo, revision=self._commit(), timeout=_LISTING_TIMEOUT_S)
+                info = HfApi().model_info(self.repo, revision=self._commit(), timeout=_LISTING_TIMEOUT_S)
                 self._listing = [sibling.rfilename for sibling in info.siblings or []]
             except Exception as error:  # The client lets the errors of its HTTP library through.
                 self._listing = self._explain(error)

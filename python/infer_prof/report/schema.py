@@ -286,6 +286,41 @@ class OllamaInfo(TypedDict):
     reason: str | None
 
 
+class CheckStage(TypedDict):
+    """Errors are relative to the reference, and None where a value is not finite."""
+
+    stage: Literal["embedding", "layer", "head"]
+    layer: int | None
+    error: float | None
+    """Of the stage's output, with all that earlier stages added."""
+    own_error: float | None
+    """When the reference is given the engine's input to this stage."""
+    diverged: bool
+
+
+class CheckLogits(TypedDict):
+    relative_error: float
+    max_error: float
+    kl_mean: float
+    """KL(reference ‖ engine) in nats, over positions."""
+    kl_max: float
+    top1_agreement: float
+
+
+class Check(TypedDict):
+    prompt: Literal["given", "built-in", "random"]
+    tokens: int
+    decoded_tokens: int
+    """The last of `tokens`, which the engine was fed one at a time."""
+    weight_types: dict[str, int]
+    tolerance: float
+    """The limit of `own_error`."""
+    stages: list[CheckStage]
+    first_divergence: CheckStage | None
+    logits: CheckLogits | None
+    """None if a logit is not finite."""
+
+
 class ReportData(TypedDict):
     schema: int
     kind: str
@@ -302,6 +337,6 @@ class ReportData(TypedDict):
     kv_sharing: NotRequired[KvSharing | None]
     prediction: NotRequired[Prediction]
     ollama: NotRequired[OllamaInfo]
-    check: NotRequired[Any]
+    check: NotRequired[Check]
     # Derived
     comparisons: NotRequired[list[Comparison]]

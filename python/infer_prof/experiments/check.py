@@ -1,0 +1,207 @@
+"""`check`: the native engine against transformers, layer by layer.
+
+Rounding errors add up from layer to layer, so the error so far can't tell a fault from depth. The verdict therefore
+rests on each stage's own error: the reference runs a second time, with every stage given the engine's input to it.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import math
+import numbers
+import random
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer_prof import host, options
+from infer_prof.errors import InferProfError
+from infer_prof.experiments import cautions, plan, record
+from infer_prof.experiments.check_errors import logit_errors, token_errors
+from infer_prof.experiments.check_text import TEXT
+from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
+from infer_prof.models import Source, describe, resolve
+from infer_prof.report import Report
+from infer_prof.report.schema import CheckStage, ReportData
+
+# Prefill and decode use different kernels, so the prompt's end is fed as decoding would feed it.
+_DECODED_TOKENS = 16
+_LEAST_TOKENS = 256
+_PAST_WINDOW = 64
+_LONGEST_DEFAULT_WINDOW = 1024
+
+# The most error that a stage may add, by the coarsest rounding in it. Each is a few times what that rounding gives.
+_F16_CACHE = 0.005
+_BF16 = 0.03
+_INT8 = 0.08
+_FOUR_BIT_WEIGHTS = 0.5
+_CONVERTED = {"bf16": _BF16, "q8_0": _INT8, "q4_0": _FOUR_BIT_WEIGHTS, "q4_k_m": _FOUR_BIT_WEIGHTS}
+
+
+class _Native(NamedTuple):
+    states: NDArray[np.float32]
+    logits: NDArray[np.float32]
+    weight_types: dict[str, int]
+    isa: str
+
+
+def check(
+    model: plan.ModelLike,
+    *,
+    prompt: str | None = None,
+    prompt_tokens: int | None = None,
+    threads: int | None = None,
+    weights: str | None = None,
+    tolerance: float | None = None,
+    seed: int = 0,
+    progress: record.Progress | None = None,
+) -> Report:
+    """Runs the engine and transformers on the same ids. The report's status is "failed" if a stage diverges.
+
+    The reference is the file's own weights in float32, so with `weights` the errors are what converting costs.
+    """
+    progress = progress or record.silent
+    if isinstance(model, Model):
+        if model.random_weights or weights not in (None, model._weights) or threads not in (None, model.threads):
+            raise InferProfError("A loaded model is checked as it is, and needs real weights. Give check its name.")
+        threads, weights = model.threads, model._weights
+    threads = host.default_threads() if threads is None else options.whole("Threads", threads, 1, MAX_THREADS)
+    seed = options.whole("Seed", seed, 0, MAX_SEED)
+    weights = None if weights is None else str(weights).lower()
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < tolerance < math.inf):
+        raise InferProfError(f"The tolerance must be a positive number, not {tolerance!r}.")
+    source = model._source if isinstance(model, Model) else resolve(model)
+    libraries = _require_libraries(source)
+
+    progress(f"Fetching {source.name}")
+    spec = source.spec
+    source.weight_files()
+    ids, prompt_kind = _prompt(source, prompt, prompt_tokens, seed)
+    _require_memory(source, len(ids))
+    decoded = min(_DECODED_TOKENS, len(ids) // 2)
+    progress(f"Running the native engine on {len(ids)} tokens")
+    # A model loaded here is freed before the reference runs.
+    native = _run(model if isinstance(model, Model) else load(source, threads=threads, weights=weights), ids, decoded)
+
+    from infer_prof.experiments.check_reference import run_reference
+
+    reference = run_reference(source, ids, native.states, threads, progress)
+    limit = _tolerance(native, weights) if tolerance is None else float(tolerance)
+    stages: list[CheckStage] = []
+    for index, output in enumerate([*native.states, native.logits]):
+        layer = index - 1 if 1 <= index <= len(spec.layers) else None
+        error, own_error = (
+            _stage_error(token_errors(output, wanted), decoded, spec.moe is not None) for wanted in reference[index]
+        )
+        stages.append(
+            {
+                "stage": "layer" if layer is not None else "head" if index else "embedding",
+                "layer": layer,
+                "error": error,
+                "own_error": own_error,
+                "diverged": own_error is None or own_error > limit,
+            }
+        )
+
+    settings = {"prompt_tokens": len(ids), "threads": threads, "weights": weights, "tolerance": tolerance, "seed": seed}
+    data = record.begin("check", settings, threads)
+    data["software"]["libraries"] |= libraries
+    data["machine"]["isa"] = native.isa
+    data["model"] = describe(source, random_weights=False)
+    first = next((stage for stage in stages if stage["diverged"]), None)
+    data["status"] = "failed" if first else "ok"
+    data["check"] = {
+        "prompt": prompt_kind,
+        "tokens": len(ids),
+        "decoded_tokens": decoded,
+        "weight_types": native.weight_types,
+        "tolerance": limit,
+        "stages": stages,
+        "first_divergence": first,
+        "logits": logit_errors(native.logits, reference[-1].free),
+    }
+    _warn(data, source, len(ids))
+    cautions.of_threads(data, [threads])
+    return record.finish(data)
+
+
+def _require_libraries(source: Source) -> dict[str, str]:
+    names = ["torch", "transformers", "accelerate", *(["gguf"] if source.format == "gguf" else [])]
+    if absent := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise InferProfError(f"check needs {' and '.join(absent)} for its reference: pip install 'infer-prof[torch]'.")
+    return {name: importlib.metadata.version(name) for name in names}
+
+
+def _window(source: Source) -> int:
+    return max(layer.window or 0 for layer in source.spec.layers)
+
+
+def _prompt(
+    source: Source, text: str | None, count: int | None, seed: int
+) -> tuple[list[int], Literal["given", "built-in", "random"]]:
+    context = source.spec.context_length
+    if text is not None:
+        plan.check_prompt(text)
+        if count is not None:
+            raise InferProfError("Give a prompt or a count of prompt tokens, not both.")
+        ids = source.tokenizer.encode(text)
+        options.whole("The prompt's length in tokens", len(ids), 1, context)
+        return ids, "given"
+    if count is None:
+        window = _window(source)
+        count = min(max(window + _PAST_WINDOW if window <= _LONGEST_DEFAULT_WINDOW else 0, _LEAST_TOKENS), context)
+    count = options.whole("Prompt tokens", count, 1, context)
+    if source.has_tokenizer and len(ids := source.tokenizer.encode(TEXT)) >= count:
+        return ids[:count], "built-in"
+    rng, start = random.Random(seed), [] if source.bos_id is None else [source.bos_id]
+    return start + [rng.randrange(source.vocab_size) for _ in range(count - len(start))], "random"
+
+
+def _require_memory(source: Source, tokens: int) -> None:
+    """The engine's run and the reference's two each keep every state and logit. The rest lasts for one module."""
+    spec = source.spec
+    kept = 3 * tokens * ((len(spec.layers) + 1) * spec.hidden_size + spec.vocab_size)
+    head = spec.vocab_size * (spec.hidden_size + 2 * tokens)
+    scores = 4 * max(layer.heads for layer in spec.layers) * tokens**2
+    needed_bytes, free_bytes = 4 * (kept + max(head, scores)), host.available_memory_bytes()
+    if needed_bytes > free_bytes:
+        raise InferProfError(
+            f"Checking {tokens} tokens needs {needed_bytes / 1e9:.1f} GB of memory, but {free_bytes / 1e9:.1f} GB is "
+            "free. Use a shorter prompt (-p)."
+        )
+
+
+def _run(model: Model, ids: list[int], decoded: int) -> _Native:
+    session, split = model._engine.session(), len(ids) - decoded
+    states, logits = zip(*map(session.feed_states, [ids[:split], *([token] for token in ids[split:])]), strict=True)
+    return _Native(
+        np.concatenate(states, axis=1), np.concatenate(logits), model._engine.weight_types, model._engine.isa
+    )
+
+
+def _tolerance(native: _Native, converted_to: str | None) -> float:
+    integer = any(name.startswith("Q") for name in native.weight_types)
+    bf16_activations = native.isa == "avx512" and "BF16" in native.weight_types
+    return max(_CONVERTED.get(converted_to or "", 0), _INT8 if integer else _BF16 if bf16_activations else _F16_CACHE)
+
+
+def _stage_error(errors: NDArray[np.float64], decoded: int, has_experts: bool) -> float | None:
+    """The worse of the prefilled and the decoded tokens, so that the few can't hide among the many.
+
+    Where two experts nearly tie, rounding may pick the other, which is no fault; the median passes over such tokens.
+    """
+    if not np.isfinite(errors).all():
+        return None
+    groups = [group for group in np.split(errors, [len(errors) - decoded]) if len(group)]
+    return max(float(np.median(group) if has_experts else np.sqrt(np.mean(group**2))) for group in groups)
+
+
+def _warn(data: ReportData, source: Source, tokens: int) -> None:
+    if tokens <= (window := _window(source)) < source.spec.context_length:
+        message = f"The prompt fits in the window of {window} tokens, so sliding was not checked."
+        record.warn(data, "within_window", f"{message} Use -p {window + _PAST_WINDOW}.")
+    if data["check"]["prompt"] == "random":
+        message = "The tokens are random, so KL and top-1 agreement may differ on real text. Give --prompt-file."
+        record.warn(data, "random_prompt", message)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from infer_prof.experiments import record
 from infer_prof.render.text import counted, percent
 from infer_prof.report import names
+from infer_prof.report.metrics import PHASE_METRICS
 from infer_prof.report.schema import ReportData, Run
 
 _NOISY_SPREAD = 0.10
 _DRIFT = 0.10
 _MANY_MAJOR_FAULTS = 16
-_PHASE_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}
 
 
 def of_threads(data: ReportData, counts: Iterable[int]) -> None:
@@ -77,7 +77,7 @@ def _of_counts(run: Run) -> Iterator[tuple[str, str]]:
 
 def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
     noisy = []
-    for phase, name in _PHASE_METRICS.items():
+    for phase, name in PHASE_METRICS.items():
         metric = run["metrics"][name]
         if metric is None or metric["std"] is None:
             continue
@@ -88,7 +88,7 @@ def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
             remedy = "Raise --warmup" if change < 0 else "Check for heat and for other programs"
             yield (
                 "drift",
-                f"{phase} time moved by {percent(change, 0, signed=True)} from the first repeats to the last. {remedy}.",
+                f"{phase} time moved by {percent(change, 0, signed=True)} over the repeats. {remedy}.",
             )
         elif (spread := metric["std"] / metric["mean"]) > _NOISY_SPREAD:
             noisy.append(f"{percent(spread, 0)} in {phase}")

@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def needs_fresh_prefix(self) -> bool:
-        """A server would answer the user's text from its cache. Every runtime gets a prefix, to keep the counts alike."""
+        """A server would answer the user's text from its cache. All runtimes get it, to keep counts alike."""
         return self.text is not None and any(spec.runtime_type.is_server for spec in self.specs)
 
     def describe(self) -> dict[str, Any]:

@@ -43,8 +43,8 @@ def collect(data: ReportData, harness: Harness) -> None:
                 record.warn(data, code, f"{names.title(data['runs'], index)}: {message}", index)
         known = next((tally.facts.model for tally in tallies if tally.facts and tally.facts.model), None)
         if data["model"] is None and known:
-            blank = {"name": None, "architecture": None, "random_weights": False, "layers": []}
-            data["model"] = cast(ModelInfo, blank | known)
+            blank: ModelInfo = {"name": None, "architecture": None, "random_weights": False, "layers": []}
+            data["model"] = cast(ModelInfo, {**blank, **known})
     if not any(tally.repeats for tally in tallies):
         errors = [tally.ended_by.bad_input if tally.ended_by else None for tally in tallies]
         if errors[0] is not None and all(errors):

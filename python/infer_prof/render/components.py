@@ -1,6 +1,6 @@
 """Time by component and by layer: one run against the ceilings, or several runtimes against each other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import RenderableType
@@ -9,11 +9,11 @@ from rich.text import Text
 from infer_prof.render import widgets
 from infer_prof.render.text import ABSENT, duration, interval, joined, number, percent
 from infer_prof.report import breakdown, names, stats
+from infer_prof.report.metrics import PHASE_METRICS
 from infer_prof.report.schema import COMPONENTS, PHASES, Comparison, Phase, ReportData, Run
 
 _PASSES = {"prefill": "the whole prompt", "decode": "one token"}
-_PLAIN_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}
-_RUNS_IN_A_TABLE = 4
+_RUNS_IN_A_TABLE = 3
 _EXPLAINED_SHARE = 0.8
 _MOST_EXPLANATIONS = 4
 
@@ -68,34 +68,30 @@ def _against_ceilings(run: Run, name: str) -> Iterator[RenderableType]:
 def _by_runtime(runs: list[Run], indices: list[int], name: str) -> RenderableType:
     phases = [_phases(runs[index])[name] for index in indices]
     columns = [{row["component"]: row for row in breakdown.by_component(phase, {})} for phase in phases]
-    known = dict.fromkeys([*COMPONENTS[:-1], *(component for column in columns for component in column)])
-    table = widgets.table("component", *(f">{names.short(runs, index)}" for index in indices))
+    present = dict.fromkeys(component for column in columns for component in column)
+    order = [component for component in dict.fromkeys([*COMPONENTS[:-1], *present]) if component in present]
+    table = widgets.table("component", *(head for index in indices for head in (f">{names.short(runs, index)}", ">")))
 
-    def cell(run: Run, column: dict[str, dict[str, Any]], component: str) -> Text:
+    def cells(run: Run, column: dict[str, dict[str, Any]], component: str) -> tuple[str, str]:
         if row := column.get(component):
-            return Text.assemble(duration(row["seconds"]), (f" {percent(row['share'], 0):>4}", "dim"))
-        return Text(f"in {run['fused'][component]}" if component in run["fused"] else f"{ABSENT}     ", style="dim")
+            return duration(row["seconds"]), percent(row["share"], 0)
+        return (f"in {run['fused'][component]}" if component in run["fused"] else ABSENT), ""
 
-    for component in sorted(known, key=lambda component: component == "other"):
-        if any(component in column for column in columns):
-            table.add_row(component, *(cell(runs[i], c, component) for i, c in zip(indices, columns, strict=True)))
-    plain = [runs[index]["metrics"][_PLAIN_METRICS[name]] for index in indices]
-    for label, cells, style in (
-        ("instrumented", [duration(phase["seconds"]) for phase in phases], ""),
-        (
-            "overhead",
-            [percent(phase["overhead"]["value"] if phase["overhead"] else None, signed=True) for phase in phases],
-            "",
-        ),
-        ("plain total", [duration(metric["mean"] if metric else None) for metric in plain], "bold"),
-    ):
-        # The padding lines these up with the times above them, and unlike spaces it is never stripped.
-        table.add_row(label, *(Text(cell + "\u00a0" * 5) for cell in cells), style=style)
+    def add(label: str, pairs: Iterable[tuple[str, str]], style: str = "") -> None:
+        table.add_row(label, *(cell for time, share in pairs for cell in (time, Text(share, "dim"))), style=style)
+
+    for component in sorted(order, key=lambda component: component == "other"):
+        add(component, (cells(runs[index], column, component) for index, column in zip(indices, columns, strict=True)))
+    overheads = (phase["overhead"] for phase in phases)
+    plain = (runs[index]["metrics"][PHASE_METRICS[name]] for index in indices)
+    add("instrumented", ((duration(phase["seconds"]), "") for phase in phases), "bold")
+    add("overhead", ((percent(each["value"] if each else None, signed=True), "") for each in overheads))
+    add("plain total", ((duration(metric["mean"] if metric else None), "") for metric in plain), "bold")
     return table
 
 
 def _explanation(runs: list[Run], comparison: Comparison, name: str) -> str:
-    ours, theirs = (_phases(runs[comparison[side]])[name] for side in ("run", "baseline"))  # type: ignore[literal-required]
+    ours, theirs = _phases(runs[comparison["run"]])[name], _phases(runs[comparison["baseline"]])[name]
     our_name, their_name = names.short(runs, comparison["run"]), names.short(runs, comparison["baseline"])
     gap = stats.difference(ours["samples"], theirs["samples"])
 
@@ -104,7 +100,8 @@ def _explanation(runs: list[Run], comparison: Comparison, name: str) -> str:
 
     if gap["low"] is not None and not stats.differs(gap, 0.0):
         return f"{our_name} and {their_name} differ by no more than the noise ({interval(gap, signed)})."
-    causes, explained = [], 0.0
+    causes: list[str] = []
+    explained = 0.0
     for difference in comparison["differences"][name]:
         share = difference["share"] or 0.0
         if share > 0 and explained < _EXPLAINED_SHARE and len(causes) < _MOST_EXPLANATIONS:
@@ -123,7 +120,7 @@ def _layers(data: ReportData, indices: list[int]) -> Iterator[RenderableType]:
         phases = _phases(runs[indices[0]])
         detail = f"bars show {last}"
     else:
-        phases = {names.short(runs, index): _phases(runs[index])[last] for index in indices[:_RUNS_IN_A_TABLE]}
+        phases = {names.short(runs, index): _phases(runs[index])[last] for index in indices}
         detail = last
     columns = [{row["layer"]: row for row in breakdown.by_layer(phase, data["model"])} for phase in phases.values()]
     layers = {layer: row for column in columns for layer, row in column.items()}

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from infer_prof.report.schema import Repeat
 
 METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s", "ttft_s", "tpot_s", "itl_s", "latency_s")
+PHASE_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}
+"""Phase -> the time of one of its passes."""
 
 
 def samples_of(repeats: Sequence[Repeat], batch: int) -> dict[str, list[float]]:

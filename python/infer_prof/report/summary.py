@@ -5,8 +5,6 @@ import statistics
 from infer_prof.report import breakdown, comparison, floors, metrics, stats
 from infer_prof.report.schema import Ceilings, Machine, Metric, Phase, ReportData, Run
 
-_PLAIN_METRIC = {"prefill": "ttft_s", "decode": "tpot_s"}
-
 
 def summarise(data: ReportData) -> None:
     """In place. It reads no derived field that it has not just written, so it also rechecks a saved report."""
@@ -43,7 +41,7 @@ def _run(run: Run, machine: Machine) -> None:
     requests = run["warmups"] + repeats
     run["cold_ttft_s"] = requests[0]["arrivals_s"][0] if requests and "cold_ttft_s" not in run["missing"] else None
     for name, phase in (run["phases"] or {}).items():
-        _phase(phase, floors.ceilings_for(machine, run), run["metrics"][_PLAIN_METRIC[name]], run["lap_s"])
+        _phase(phase, floors.ceilings_for(machine, run), run["metrics"][metrics.PHASE_METRICS[name]], run["lap_s"])
 
 
 def _phase(phase: Phase, ceilings: Ceilings | None, plain: Metric | None, lap_s: float | None) -> None:

@@ -1,0 +1,199 @@
+"""Any causal model of transformers, on the CPU, CUDA or MPS."""
+
+from __future__ import annotations
+
+import gc
+import importlib.metadata
+import os
+import platform
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from infer_prof.models import TransformersSource, resolve
+from infer_prof.runtimes import nvml, prompts
+from infer_prof.runtimes.protocol import Answer, Facts, Request, Runtime, Sample, Setup, Unavailable, Workload
+from infer_prof.runtimes.refusals import require_context
+from infer_prof.runtimes.torch_options import TorchOptions
+
+if TYPE_CHECKING:
+    from infer_prof.runtimes.torch_generation import Generator
+
+# The libraries themselves, activations and the cache.
+_OVERHEAD_BYTES = 1 << 30
+# torch has one thread count for a process, which the last runtime to close gives back.
+_loaded: set[TorchRuntime] = set()
+
+
+def gpu_present() -> bool:
+    """An NVIDIA GPU or Apple silicon, found without importing torch."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64") or (not hidden and nvml.gpu_count() > 0)
+
+
+def _json_value(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else type(value).__name__
+
+
+class TorchRuntime(Runtime[TorchOptions]):
+    name = "torch"
+    options_type = TorchOptions
+    _callers_threads: ClassVar[int]
+
+    def __init__(self, options: TorchOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        try:
+            from infer_prof.runtimes import torch_support
+
+            # Before the slow import of transformers, so that a matrix skips quickly.
+            self._device = torch_support.choose_device(options.device)
+            torch_support.require_support(options, self._device)
+            from infer_prof.runtimes import torch_generation, torch_model
+        except ImportError as error:
+            raise Unavailable(
+                f"torch can't be imported ({error}). Install it: pip install 'infer-prof[torch]'."
+            ) from None
+        argument = options.model or setup.model
+        source = resolve(argument) if argument else None
+        if not isinstance(source, TransformersSource):
+            raise Unavailable("torch needs a transformers model. Name one, as in -r torch:model=OWNER/REPO.")
+        dtype = options.dtype or setup.weights
+        if not options.dtype and dtype not in (None, *torch_model.DTYPES):
+            raise Unavailable(f"torch can't quantise weights to {dtype}. Give it a type, as in -r torch:dtype=bf16.")
+        self._source = source
+        self._loader = torch_model.Loader(source, dtype, setup.random_weights)
+        self._weight_bytes = self._loader.weight_bytes(self._device)
+        self._new_generator = torch_generation.Generator
+        self._model: Any = None
+        self._generator: Generator | None = None
+        self._sampler: nvml.Sampler | None = None
+        # Laps inside a compiled graph would break it up, and so time something else.
+        self.has_laps = options.compile is None
+        self.is_cold = options.compile is None
+
+    def memory_bytes(self) -> int:
+        return _OVERHEAD_BYTES + (0 if self._device.type == "cuda" else self._weight_bytes)
+
+    def fits_device(self) -> bool:
+        import torch
+
+        needed_bytes = 1.2 * self._weight_bytes + _OVERHEAD_BYTES
+        return self._device.type != "cuda" or torch.cuda.mem_get_info(self._device)[0] > needed_bytes
+
+    def load(self) -> None:
+        import torch
+
+        if not _loaded:
+            TorchRuntime._callers_threads = torch.get_num_threads()
+        _loaded.add(self)
+        torch.set_num_threads(self.setup.threads)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device.index or 0)
+            self._sampler = nvml.Sampler(str(torch.cuda.get_device_properties(self._device).uuid))
+        model = self._loader.load(self.options, self._device, self.setup.seed)
+        if self.options.setup is not None:
+            self.options.setup(model)
+        self._model = model
+
+    def prepare(self, workload: Workload) -> None:
+        import torch
+
+        if workload.depth and not self.options.use_cache:
+            raise Unavailable("A depth is a filled cache, and use_cache is off. Give a longer -p instead of -d.")
+        torch.set_num_threads(workload.threads)
+        self._generator = self._new_generator(self._model, self.options, workload)
+
+    def run(self, request: Request) -> Sample:
+        assert self._generator is not None
+        source = self._source
+        ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda text: source.tokenizer.encode(text))
+        require_context(source.name, source.context_length, request.workload, len(ids.timed[0]))
+        # Not in `prepare`, which doesn't know the length of a user's text.
+        if self.options.compile and self._generator.compile_s is None:
+            self._generator.compile(ids)
+        if self._sampler is None:
+            return self._generator.sample(ids, request.instrumented)
+        with self._sampler.sampling() as figures:
+            sample = self._generator.sample(ids, request.instrumented)
+        sample.figures |= figures
+        if not figures:
+            sample.warnings["no_nvml"] = "NVML gave no GPU figures. Install nvidia-ml-py and NVIDIA's driver."
+        elif sample.arrivals_s[-1] < nvml.WINDOW_S:
+            sample.warnings["nvml_window"] = (
+                "A request is shorter than the second that NVML averages over, so GPU utilisation and power include "
+                "idle time. Raise -n."
+            )
+        return sample
+
+    def answer(self, text: str, new_tokens: int) -> Answer:
+        import torch
+
+        ids, stops = self._source.tokenizer.encode(text), self._source.stop_ids
+        workload = Workload(len(ids), new_tokens, 0, 1, torch.get_num_threads())
+        generator = self._new_generator(self._model, self.options, workload)
+        stopping = {"eos_token_id": sorted(stops), "pad_token_id": min(stops)} if stops else {}
+        sample, (new_ids,) = generator.generate(prompts.Prompts([[]], [ids]), False, **stopping)
+        return Answer(self._source.tokenizer.decode([token for token in new_ids if token not in stops]), sample)
+
+    def facts(self) -> Facts:
+        import torch
+
+        from infer_prof.runtimes import torch_model
+
+        generator, options = self._generator, self.options
+        seen = generator and generator.seen
+        dtype = next(name for name, dtype in torch_model.DTYPES.items() if dtype == self._loader.dtype)
+        settings = {
+            "attn": options.attn or self._model.config._attn_implementation,
+            "sdpa_kernels": (seen and seen.sdpa_kernels) or None,
+            "compile": options.compile,
+            "cache": "static" if options.compile else "dynamic" if options.use_cache else None,
+            "kernelized": torch_model.kernelized(self._model),
+            "compile_options": _json_value(dict(options.compile_options)),
+            "generation": _json_value(dict(options.generation)),
+            "setup": options.setup is not None,
+        }
+        libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+        if self._device.type == "cuda":
+            settings["gpu"] = torch.cuda.get_device_name(self._device)
+            libraries["cuda"] = str(torch.version.cuda)
+        if self._device.type == "mps":
+            settings["mps_fallback"] = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
+        return Facts(
+            version=libraries["torch"],
+            device=self._device.type,
+            weights=dtype,
+            threads=torch.get_num_threads(),
+            kv_type=dtype if options.use_cache else None,
+            skips_shared_layers=seen.skips_shared_layers if seen else None,
+            compile_s=generator.compile_s if generator else None,
+            libraries=libraries,
+            settings=settings,
+            model={
+                "name": self._source.name,
+                "architecture": self._source.architecture.removesuffix("_text"),
+                "hidden_size": getattr(self._loader.config.get_text_config(), "hidden_size", None),
+                "random_weights": self.setup.random_weights,
+            },
+        )
+
+    def close(self) -> None:
+        import torch
+
+        try:
+            if self._model is not None and self.options.teardown is not None:
+                self.options.teardown(self._model)
+        finally:
+            # For a scenario in the caller's process, which lives on.
+            self._model = self._generator = None
+            if _loaded == {self}:
+                torch.set_num_threads(self._callers_threads)
+            _loaded.discard(self)
+            gc.collect()
+            if self._device.type == "cuda":
+                torch.cuda.empty_cache()
+
+
+RUNTIME = TorchRuntime

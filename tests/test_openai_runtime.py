@@ -1,0 +1,198 @@
+import json
+
+import infer_prof
+import pytest
+from infer_prof.runtimes.protocol import RunFailed, Unavailable
+from support import fake_server
+from support.fake_server import DROP, HANG
+from support.ollama import free_address
+from support.runtimes import driven
+
+KEY = "sk-a-secret-for-this-test"
+DONE = b"data: [DONE]\n\n"
+
+
+def event(**fields):
+    return b"data: " + json.dumps(fields, ensure_ascii=False).encode() + b"\n\n"
+
+
+def text(piece, finish=None):
+    return event(choices=[{"text": piece, "finish_reason": finish}])
+
+
+def delta(finish=None, **fields):
+    return event(choices=[{"delta": fields, "finish_reason": finish}])
+
+
+def usage(body, new_tokens=None, **more):
+    """Counts a token a word, and BOS."""
+    prompt = body.get("prompt") or body["messages"][0]["content"]
+    count = len(prompt.split()) + 1 if isinstance(prompt, str) else len(prompt)
+    counts = {"prompt_tokens": count, "completion_tokens": new_tokens or body["max_tokens"], **more}
+    return event(choices=[], usage=counts)
+
+
+def sound(body):
+    return 200, [*[text(" a")] * body["max_tokens"], text("", "length"), usage(body), DONE]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Answers soundly, but with `server.timed(body)` when more than one token is asked for."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+    def complete(body):
+        return (server.timed if body["max_tokens"] > 1 else sound)(body)
+
+    routes = {"/v1/models": lambda _: (200, {"data": [{"id": "m"}]})}
+    with fake_server.serve(routes | dict.fromkeys(("/v1/completions", "/v1/chat/completions"), complete)) as server:
+        server.timed, server.runtime = sound, f"openai:url={server.url}/v1"
+        yield server
+
+
+def test_a_request_is_greedy_uncached_and_of_the_wanted_length(server):
+    with driven(server.runtime, p=40, n=5) as driver:
+        sample = driver.run()
+    assert (sample.prompt_tokens, sample.new_tokens, len(sample.arrivals_s), sample.warnings) == (40, 5, 5, {})
+    _, body, headers = server.requests[-1]
+    wanted = {"model": "m", "temperature": 0, "ignore_eos": True, "cache_prompt": False, "max_tokens": 5}
+    assert wanted.items() <= body.items()
+    assert "Authorization" not in headers
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([text("a"), text("b")], "cut short"),
+        ([text("a"), DONE], "cut short"),
+        ([text("a"), DROP], "cut short"),
+        ([text("a"), event(error={"message": "out of KV blocks"}), DONE], "reported an error: out of KV blocks"),
+        ([text("a"), b'error: {"message": "slot lost"}\n\n'], "reported an error: slot lost"),
+        ([text("a"), b'{"error": "runner died"}\n'], "reported an error: runner died"),
+        ([text("a"), b"data: <html>\n\n"], "no JSON object"),
+        ([text("a"), HANG], "stalled"),
+        ([text("a"), *[b": ping\n\n", 0.05] * 400], "stalled"),
+        ([b'{"choices": [{"text": "all at once"}]}'], "without streaming"),
+    ],
+)
+def test_a_faulty_stream_fails_that_request_alone(server, parts, words):
+    with driven(f"{server.runtime},timeout={1 if words == 'stalled' else 60}") as driver:
+        server.timed = lambda _: (200, parts)
+        with pytest.raises(RunFailed, match=words):
+            driver.run()
+        server.timed = sound
+        assert driver.run().new_tokens == 4
+
+
+def test_a_404_names_the_options_to_check(server):
+    with pytest.raises(RunFailed, match=r"404: no such route.*/v1"), driven(f"openai:url={server.url},model=m"):
+        pass
+
+
+def test_no_server_is_skipped_without_showing_the_password():
+    with pytest.raises(Unavailable, match="Can't reach") as raised, driven(f"openai:url=http://me:pw@{free_address()}"):
+        pass
+    assert "pw" not in str(raised.value)
+
+
+def test_tokens_come_from_usage_when_chunks_hold_several(server):
+    server.timed = lambda body: (200, [text("a"), 0.02, text("b c d"), 0.02, text("e f", "length"), usage(body), DONE])
+    report = infer_prof.bench(runtimes=server.runtime, prompt_tokens=8, new_tokens=6, repeat=1, warmup=0)
+    (run,) = report.runs
+    first_s, _, last_s = run["repeats"][0]["arrivals_s"]
+    assert run["new_tokens"] == 6
+    assert run["metrics"]["tpot_s"]["median"] == pytest.approx((last_s - first_s) / 5)
+    assert "coalesced_tokens" in [warning["code"] for warning in report.warnings]
+
+
+def test_a_read_may_end_anywhere_and_a_token_may_be_empty_or_a_line_separator(server):
+    def dribble(body):
+        data = b": hello\n\n" + text("é\u2028\x85") + text("") + text("😀", "length") + usage(body) + DONE
+        return 200, [bytes([byte]) for byte in data.replace(b"\n", b"\r\n")]
+
+    server.timed = dribble
+    with driven(server.runtime, n=3) as driver:
+        assert len(driver.run().arrivals_s) == 3
+
+
+def test_the_first_token_is_no_role_chunk_but_may_be_reasoning(server):
+    parts = [delta(role="assistant", content=""), 0.1, delta(reasoning_content="so"), delta(content="a")]
+    server.timed = lambda body: (200, [*parts, delta("length"), usage(body), DONE])
+    with driven(f"{server.runtime},api=chat", n=2) as driver:
+        arrivals_s = driver.run().arrivals_s
+    assert len(arrivals_s) == 2
+    assert arrivals_s[0] >= 0.1
+
+
+def test_cached_tokens_do_not_count_and_server_rates_use_our_definitions(server):
+    timings = event(choices=[], timings={"prompt_n": 10, "cache_n": 30, "prompt_ms": 500, "predicted_ms": 300})
+    server.timed = lambda body: (200, [*sound(body)[1][:-1], timings, DONE])
+    with driven(server.runtime, p=40, n=4) as driver:
+        sample = driver.run()
+        server.timed = lambda body: (
+            200,
+            [text("a", "length"), usage(body, prompt_tokens_details={"cached_tokens": 16})],
+        )
+        assert driver.run().prompt_tokens == 24
+    assert sample.prompt_tokens == 10
+    assert sample.figures == pytest.approx(
+        {"server_ttft_s": 0.5, "server_prefill_tok_s": 20, "server_tpot_s": 0.1, "server_decode_tok_s": 10}
+    )
+
+
+def test_a_strict_server_gets_only_the_fields_that_it_knows(server):
+    def strict(body):
+        if body.keys() & {"ignore_eos", "stream_options"}:
+            return 400, {"error": {"message": "unknown field"}}
+        return 200, [text("a"), text("b c", "length"), DONE]
+
+    server.routes["/v1/completions"] = strict
+    with driven(server.runtime, n=3) as driver:
+        sample = driver.run()
+        assert driver.facts.settings["extensions"] == []
+    assert sample.new_tokens == 3
+    assert "no_usage" in sample.warnings
+
+
+def test_a_local_model_gives_ids_with_one_bos(server, tiny_gemma4):
+    with driven(server.runtime, tiny_gemma4, p=20) as driver:
+        assert driver.run().prompt_tokens == 20
+    prompt = server.requests[-1][1]["prompt"]
+    assert (len(prompt), prompt[0]) == (20, 2)
+    assert prompt[1] != 2
+
+
+def test_the_key_is_sent_but_never_reported(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    answers = iter([(401, {"error": {"message": f"Incorrect API key: {KEY}"}})])
+    server.timed = lambda body: next(answers, None) or sound(body)
+    report = infer_prof.bench(runtimes=server.runtime, prompt_tokens=8, new_tokens=2, repeat=2, warmup=0)
+    report.save(tmp_path / "run.json")
+    (run,) = report.runs
+    assert (run["status"], len(run["repeats"]), len(run["failures"])) == ("ok", 1, 1)
+    assert server.requests[-1][2]["Authorization"] == f"Bearer {KEY}"
+    assert "Incorrect API key" in run["failures"][0]
+    assert KEY not in (tmp_path / "run.json").read_text()
+
+
+@pytest.mark.parametrize(("workload", "words"), [({"b": 2}, "-b"), ({"d": 8}, "-d")])
+def test_a_batch_or_a_depth_is_refused(server, workload, words):
+    with pytest.raises(Unavailable, match=words), driven(server.runtime, **workload):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("", "needs the server's address"),
+        (":url=127.0.0.1/v1", "http://"),
+        (":url=http://127.0.0.1:port", "no URL"),
+        (":url=http://127.0.0.1,timeout=0", "above 0"),
+        (f":url=http://127.0.0.1,key_env={KEY}", "name of an environment variable"),
+    ],
+)
+def test_bad_options(options, words, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    with pytest.raises(infer_prof.InferProfError, match=words) as raised, driven(f"openai{options}"):
+        pass
+    assert KEY not in str(raised.value)

@@ -183,7 +183,10 @@ def test_gemma_shows_torchs_answer_when_asked(tiny_gemma4):
 def test_gemma_finds_ollamas_gemma(tiny_gemma4, tiny_gemma4_gguf, ollama):
     assert os.environ["OLLAMA_HOST"] == ollama.host
     ollama.create("gemma4:e2b", tiny_gemma4_gguf)
-    report = infer_prof.gemma(tiny_gemma4, **SMALL)
+    try:
+        report = infer_prof.gemma(tiny_gemma4, **SMALL)
+    finally:
+        ollama.run("rm", "gemma4:e2b")
     theirs = report.runs[1]
     assert (theirs["label"], theirs["status"]) == ("ollama:model=gemma4:e2b", "ok"), theirs["reason"]
     assert theirs["answer"]["text"]

@@ -11,6 +11,7 @@ import pytest
 from infer_prof import InferProfError, Report
 from infer_prof.render import formats
 from infer_prof.report import privacy, summary
+from support.ollama import free_address
 from support.reports import page, prose
 from support.scripted import scripted
 
@@ -23,7 +24,9 @@ DERIVED = {
 
 @pytest.fixture(scope="module")
 def report(tiny_gemma4):
-    return infer_prof.gemma(tiny_gemma4, "native:weights=q8_0", prompt_tokens=16, new_tokens=3, repeat=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_HOST", free_address())
+        return infer_prof.gemma(tiny_gemma4, "native:weights=q8_0", prompt_tokens=16, new_tokens=3, repeat=2)
 
 
 def test_a_saved_report_is_the_same_report(report, tmp_path):

@@ -14,6 +14,9 @@ import psutil
 from infer_prof import InferProfError
 from infer_prof.runtimes.protocol import Facts, Lap, RunFailed, Runtime, RuntimeSpec, Sample, Unavailable
 
+# It ends by itself in case a test fails to end it, but later than any test waits.
+_SPIN_FOR_A_WHILE = "import time\nend = time.time() + 150\nwhile time.time() < end: pass"
+
 
 @dataclass(frozen=True)
 class Script:
@@ -65,7 +68,7 @@ class Scripted(Runtime):
         child = None
         if self.options.spins:
             threading.Thread(target=_spin, daemon=True).start()
-            child = subprocess.Popen([sys.executable, "-c", "while True: pass"]).pid
+            child = subprocess.Popen([sys.executable, "-c", _SPIN_FOR_A_WHILE]).pid
         print("a library's chatter")
         self._step("load", child=child)
 

@@ -85,7 +85,9 @@ def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
         early, late = metric["samples"][:half], metric["samples"][-half:]
         change = statistics.median(late) / statistics.median(early) - 1
         if half >= 2 and abs(change) > _DRIFT and (max(early) < min(late) or min(early) > max(late)):
-            remedy = "Raise --warmup" if change < 0 else "Check for heat and for other programs"
+            remedy = (
+                "Raise --warmup, or close other programs" if change < 0 else "Check for heat and for other programs"
+            )
             yield (
                 "drift",
                 f"{phase} time moved by {percent(change, 0, signed=True)} over the repeats. {remedy}.",

@@ -128,7 +128,8 @@ class Harness:
         free_bytes = 0.0
         for seat in self._seats:
             try:
-                self._progress(f"Starting {seat.spec.label}")
+                if not seat.in_process:
+                    self._progress(f"Starting {seat.spec.label}")
                 needs = seat.open()
             except Failure as failure:
                 seat.give_up(failure)
@@ -142,7 +143,8 @@ class Harness:
                 # Counted down by hand, since mapped weights still pass for available memory.
                 free_bytes = host.available_memory_bytes() * _USABLE_MEMORY_SHARE
             try:
-                self._progress(f"Loading {seat.spec.label}")
+                if needs.memory_bytes:
+                    self._progress(f"Loading {seat.spec.label}")
                 seat.load()
             except Failure as failure:
                 seat.give_up(failure)

@@ -17,7 +17,7 @@ _KINDS = {
 
 
 def _caches(machine: Machine) -> str:
-    return joined(*(f"{level} {size_bytes >> 10:,} KiB" for level, size_bytes in machine["cache_bytes"].items()))
+    return joined(*(f"{level} {size(size_bytes)}" for level, size_bytes in machine["cache_bytes"].items()))
 
 
 def page(data: ReportData) -> Iterator[RenderableType]:

@@ -2,14 +2,22 @@
 
 import importlib
 import importlib.util
+from collections.abc import Iterator
 
-from rich.console import Console
+from rich.console import Console, Group
+from rich.segment import Segment, Segments
 
 from infer_prof.errors import InferProfError
 from infer_prof.render import widgets
 from infer_prof.render.text import printable
 from infer_prof.report import Report
 from infer_prof.report.privacy import map_strings
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # Rich would exit with status 1, which here means that no run succeeded.
+        raise BrokenPipeError
 
 
 def show(report: Report, console: Console | None = None) -> None:
@@ -20,12 +28,22 @@ def show(report: Report, console: Console | None = None) -> None:
     module = importlib.import_module(name) if data["kind"].isidentifier() and importlib.util.find_spec(name) else None
     if module is None or not hasattr(module, "page"):
         raise InferProfError(f"This version can't show a report of kind {data['kind']!r}. Upgrade infer-prof.")
-    for renderable in module.page(data):
-        console.print(renderable)
+    renderables = list(module.page(data))
     if data["warnings"]:
-        console.print(widgets.heading("Warnings"))
-        console.print(widgets.facts((("!", notice["message"]) for notice in data["warnings"]), "bold yellow"))
+        rows = (("!", notice["message"]) for notice in data["warnings"])
+        renderables += [widgets.heading("Warnings"), widgets.facts(rows, "bold yellow")]
+    console.print(Segments(_trimmed(console, Group(*renderables))), end="")
+
+
+def _trimmed(console: Console, page: Group) -> Iterator[Segment]:
+    """Without the spaces that fill a table's lines, which get in the way when the page is pasted."""
+    for line in console.render_lines(page, pad=False):
+        while line and not line[-1].text.strip():
+            line.pop()
+        if line:
+            line[-1] = Segment(line[-1].text.rstrip(), line[-1].style)
+        yield from (*line, Segment.line())
 
 
 def plain_console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -14,9 +13,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def heading(title: str, detail: str = "") -> RenderableType:
-    return Padding(
-        Text.assemble((title, "bold cyan"), (f"  {detail}" if detail else "", "dim")), (1, 0, 0, 0), expand=False
-    )
+    return Text.assemble("\n", (title, "bold cyan"), (f"  {detail}" if detail else "", "dim"))
 
 
 def note(text: str, style: str = "dim") -> RenderableType:

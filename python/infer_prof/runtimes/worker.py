@@ -116,8 +116,8 @@ def _detach() -> None:
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     if sys.platform == "linux":
-        # This covers a busy worker that holds the GIL, and a group that a container's init adopts.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        # A group that a container's init adopts may not count as orphaned. Once awake, we see the closed pipe.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
 
 
 def serve() -> None:

@@ -1,5 +1,7 @@
 """Spans, floors and differences, from laps and ceilings whose right answers can be worked out on paper."""
 
+import time
+
 import infer_prof
 import pytest
 from infer_prof import _core
@@ -107,6 +109,14 @@ def test_a_better_second_probe_raises_the_ceiling(probes, monkeypatch):
     assert (rows(report)["ffn_down"]["efficiency"], codes(report)) == (pytest.approx(0.8), set())
 
 
+@pytest.mark.parametrize("gets_the_cpu", [True, False])
+def test_a_probe_that_had_to_wait_for_the_cpu_is_flagged(probes, monkeypatch, gets_the_cpu):
+    monkeypatch.setattr(_core, "peak_flops", lambda *_: time.sleep(0.1) or {"f32": [1e9]})
+    if gets_the_cpu:
+        monkeypatch.setattr(time, "process_time", time.perf_counter)
+    assert bool(message(infer_prof.machine(threads=1), "busy_machine")) != gets_the_cpu
+
+
 @pytest.mark.parametrize("device", ["cuda", "cpu+gpu", None])
 def test_only_a_cpu_run_meets_the_cpus_ceilings(probes, device):
     report = profile((0, "ffn_down", 0.5, GB, 100 * GB, 0, "f32"), device=device)
@@ -129,5 +139,18 @@ def test_the_components_that_explain_a_difference_are_named_and_fusion_is_none(p
     first, second, *_ = report.data["comparisons"][0]["differences"]["decode"]
     assert (first["components"], first["share"]) == (["attention"], pytest.approx(0.9))
     assert (second["components"], second["share"]) == (["ffn_gate_up", "ffn_act"], pytest.approx(0.1))
-    assert "b takes 1.00 s more than a. That is mostly in attention (900 ms)." in prose(report)
+    assert "b takes 1.00 s more than a, above all in attention (900 ms). Layers" in prose(report)
     assert "ffn_act in ffn_gate_up 600 ms" in prose(report)
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ({"slowdown": 2.0}, "the instruments' own cost: without them it takes 80.0 ms less"),
+        ({"ttft_s": (0.1, 0.1, 0.1, 2.0, 2.0)}, "can't tell that from noise"),
+    ],
+)
+def test_a_difference_that_may_not_be_real_says_so(probes, script, said):
+    laps = ((0, "norm", 0.9),)
+    runtimes = [scripted("a", laps=laps, in_process=True), scripted("b", laps=laps, **{"ttft_s": (0.42,)} | script)]
+    assert said in prose(infer_prof.profile(runtimes=runtimes, prompt_tokens=8, new_tokens=1, repeat=2, threads=1))

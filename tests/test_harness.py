@@ -55,7 +55,9 @@ def log(tmp_path):
 
 
 def test_metrics_follow_their_definitions():
-    (run,) = bench(scripted("a", ttft_s=(9.0, 0.5, 0.5, 0.5), figures={"server_decode_tok_s": 12.5}), batch=2).runs
+    (run,) = bench(
+        scripted("a", ttft_s=(9.0, 0.5, 0.5, 0.5), figures={"server_decode_tok_s": 12.5, "x": float("nan")}), batch=2
+    ).runs
     medians = {name: median(run, name) for name in run["metrics"] if not name.endswith("_faults")}
     assert medians == pytest.approx(
         {
@@ -91,7 +93,7 @@ def test_runtimes_take_turns_with_fresh_prompts_in_every_invocation(log):
     assert len(pids(log)) == 4
     assert not any(entry["instrumented"] for entry in requests(log))
     assert [entry["step"] for entry in read_log(log)].count("close") == 4
-    assert report.warnings == []
+    assert codes(report) == set()
 
 
 @pytest.mark.parametrize("script", [{"memory_bytes": 1 << 50}, {"address": "127.0.0.1:1"}])

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from infer_prof import InferProfError, Report
 from infer_prof.render import formats
-from infer_prof.report import privacy, summary
+from infer_prof.report import names, privacy, summary
 from support.ollama import free_address
 from support.reports import page, prose
 from support.scripted import scripted
@@ -150,3 +150,20 @@ def test_names_and_tokens_stay_text(report):
     shown = prose(Report(data))
     assert not set(page(Report(data))) & set("\x1b\x9b\u202e\r")
     assert shown.count("[/bold][red]:smile:\\x1b[2J") >= 4
+
+
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [
+        (["x:weights=q8_0"], ["x:weights=q8_0"]),
+        (["x:model=~/models/large/m.gguf"], ["x"]),
+        (
+            ["x:model=/models/large/a.gguf,n=1", "x:model=owner/repository"],
+            ["x:model=a.gguf,n=1", "x:model=owner/repository"],
+        ),
+        (["x:model=./first/model.gguf", "x:model=./second/model.gguf"],) * 2,
+    ],
+)
+def test_short_names_still_tell_runs_apart(labels, shown):
+    runs = [{"runtime": "x", "label": label} for label in labels]
+    assert [names.short(runs, index) for index in range(len(runs))] == shown

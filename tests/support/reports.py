@@ -6,7 +6,8 @@ from infer_prof.render import terminal
 
 
 def codes(report):
-    return {notice["code"] for notice in report.warnings}
+    """Without the one that depends on what else this machine is doing."""
+    return {notice["code"] for notice in report.warnings} - {"busy_machine"}
 
 
 def message(report, code):

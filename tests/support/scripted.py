@@ -26,6 +26,8 @@ class Script:
     ttft_s: tuple = (0.5,)
     """Request by request, and round again."""
     tpot_s: float = 0.1
+    slowdown: float = 1.25
+    """Of an instrumented request."""
     fault: str | None = None
     fault_at: tuple = ("load",)
     """Steps: open, load, prepare, close, or a request's number from 0."""
@@ -83,7 +85,7 @@ class Scripted(Runtime):
         self._step(number, seed=request.seed, text=request.text, instrumented=request.instrumented, **others)
         new_tokens = script.stops_after or workload.new_tokens
         ttft_s = script.ttft_s[number % len(script.ttft_s)]
-        slowdown = 1.25 if request.instrumented else 1.0
+        slowdown = script.slowdown if request.instrumented else 1.0
         arrivals_s = [slowdown * (ttft_s + script.tpot_s * token) for token in range(new_tokens)]
         sample = Sample(
             arrivals_s[:: script.tokens_a_chunk],

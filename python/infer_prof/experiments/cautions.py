@@ -11,10 +11,11 @@ from infer_prof.report.schema import ReportData, Run
 
 _NOISY_SPREAD = 0.10
 _DRIFT = 0.10
+_QUIET_CPU_SHARE = 0.8
 _MANY_MAJOR_FAULTS = 16
 
 
-def of_threads(data: ReportData, counts: Iterable[int]) -> None:
+def of_machine(data: ReportData, counts: Iterable[int]) -> None:
     machine = data["machine"]
     cpus = min(machine["usable_cpus"], machine["cpu_quota"] or machine["usable_cpus"])
     if (most := max(counts)) > max(cpus, 1):
@@ -23,12 +24,19 @@ def of_threads(data: ReportData, counts: Iterable[int]) -> None:
             f"slower. Use -t {max(int(cpus), 1)}."
         )
         record.warn(data, "oversubscribed", message)
+    shares = (ceilings["probe_cpus"] / min(ceilings["threads"], cpus) for ceilings in machine["ceilings"])
+    if (share := min(shares, default=1.0)) < _QUIET_CPU_SHARE:
+        message = (
+            f"The ceilings were probed with only {percent(share, 0)} of the threads' CPU time, so they may be too "
+            "low. Close other programs and run again."
+        )
+        record.warn(data, "busy_machine", message)
 
 
 def of_runs(data: ReportData) -> None:
     """Needs the report summarised."""
     runs = data["runs"]
-    of_threads(data, (run["settings"]["threads"] for run in runs))
+    of_machine(data, (run["settings"]["threads"] for run in runs))
     for index, run in enumerate(runs):
         if run["status"] == "ok":
             for code, message in (*_of_counts(run), *_of_steadiness(run)):

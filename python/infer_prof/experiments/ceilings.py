@@ -1,6 +1,7 @@
 """Probes this machine's bandwidth and arithmetic, at the thread counts and working sets that a report needs."""
 
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -11,15 +12,25 @@ from infer_prof.report import breakdown, floors, names, summary
 from infer_prof.report.schema import Ceilings, Machine, ReportData
 
 SUSPECT_EFFICIENCY = 1.05
-_SAMPLES = 5
+_READ_SAMPLES = 5
+# These are quick, and so few could all fall in one moment of other programs' load.
+_PEAK_SAMPLES = 12
 # Half of the smallest L1 and L2 in use today, for each thread.
 _CACHE_SETS_BYTES = (16 << 10, 256 << 10)
 
 # A second report from one process need not wait for the same probes again.
 _read_samples = functools.cache(
-    lambda threads, size_bytes, isa: _core.read_bandwidth(threads, size_bytes, _SAMPLES, isa)
+    lambda threads, size_bytes, isa: _core.read_bandwidth(threads, size_bytes, _READ_SAMPLES, isa)
 )
-_peak_samples = functools.cache(lambda threads, isa: _core.peak_flops(threads, _SAMPLES, isa))
+
+
+@functools.cache
+def _peak_samples(threads: int, isa: str) -> tuple[dict[str, list[float]], float]:
+    """With the CPUs that the probe really had, which shows whether it had to share them."""
+    wall_s, cpu_s = time.perf_counter(), time.process_time()
+    samples = _core.peak_flops(threads, _PEAK_SAMPLES, isa)
+    cpus = (time.process_time() - cpu_s) / (time.perf_counter() - wall_s)
+    return {str(kind): rates for kind, rates in samples.items()}, cpus
 
 
 def forget() -> None:
@@ -45,14 +56,16 @@ def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], pro
     progress(f"Measuring the machine's ceilings on {counted(threads, 'thread')}")
     ceilings = floors.ceilings_at(machine, threads)
     if ceilings is None:
-        ceilings = Ceilings(threads=threads, read=[], peak={})
+        ceilings = Ceilings(threads=threads, read=[], peak={}, probe_cpus=0.0)
     samples = defaultdict(list, {read["working_set_bytes"]: read["samples"] for read in ceilings["read"]})
     caches = [threads * size for size in _CACHE_SETS_BYTES]
     largest = max(samples, default=0) or memory_set_bytes(machine, threads)
     sizes = {*caches, *(_rounded(size) for size in working_sets_bytes if size > caches[0])}
     for size in [*sorted(size for size in sizes if size < largest), largest]:
         samples[size] = samples[size] + _read_samples(threads, size, machine["isa"])
-    for kind, rates in _peak_samples(threads, machine["isa"]).items():
+    peaks, cpus = _peak_samples(threads, machine["isa"])
+    ceilings["probe_cpus"] = max(ceilings["probe_cpus"], cpus)
+    for kind, rates in peaks.items():
         ceilings["peak"][kind] = ceilings["peak"].get(kind, []) + rates
     ceilings["read"] = [{"working_set_bytes": size, "samples": samples[size]} for size in sorted(samples)]
     if ceilings not in machine["ceilings"]:
@@ -78,8 +91,9 @@ def measure(data: ReportData, progress: record.Progress) -> None:
         forget()
         if suspects := probe_all():
             message = (
-                f"Above the measured ceiling, also after a second probe: {', '.join(suspects)}. Either the data came "
-                "from a cache, or other programs slowed the probe: close them and run again."
+                f"Above the measured ceiling, also after a second probe: {', '.join(suspects)}. The data may have come "
+                "from a cache, or another runtime may use faster instructions than the probe. If other programs were "
+                "busy, close them and run again."
             )
             record.warn(data, "above_ceiling", message)
 

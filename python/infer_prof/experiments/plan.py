@@ -138,7 +138,7 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
     setup = _setup(model, settings, threads[0])
     specs = _labelled(specs or [registry.parse("native")])
     source = _source(model, specs)
-    info = cast(ModelInfo, describe(source, setup.random_weights)) if source else None
+    info = describe(source, setup.random_weights) if source else None
 
     if text is not None:
         length = _most_tokens(text, source, specs)
@@ -193,10 +193,12 @@ def _source(model: ModelLike | None, specs: list[RuntimeSpec]) -> Source | None:
 
 
 def _most_tokens(text: str, source: Source | None, specs: list[RuntimeSpec]) -> int:
-    if source and source.has_tokenizer and not any(map(_has_own_model, specs)):
-        return len(source.tokenizer.encode(text))
-    # No token is shorter than a byte. The rest is room for BOS, a leading space and the fresh prefix.
-    return len(text.encode()) + 2 + 4 * FRESH_PREFIX_WORDS
+    room = 2 + 4 * FRESH_PREFIX_WORDS  # For BOS, a leading space and the fresh prefix.
+    if source is None or not source.has_tokenizer:
+        return len(text.encode()) + room  # No token is shorter than a byte.
+    count = len(source.tokenizer.encode(text))
+    # Another runtime's own model may have another vocabulary.
+    return count + count // 4 + room if any(map(_has_own_model, specs)) else count
 
 
 def _labelled(specs: list[RuntimeSpec]) -> list[RuntimeSpec]:

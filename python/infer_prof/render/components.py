@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from infer_prof.render import widgets
-from infer_prof.render.text import ABSENT, duration, interval, joined, number, percent
+from infer_prof.render.text import ABSENT, duration, joined, number, percent
 from infer_prof.report import breakdown, names, stats
 from infer_prof.report.metrics import PHASE_METRICS
 from infer_prof.report.schema import COMPONENTS, PHASES, Comparison, Phase, ReportData, Run
@@ -16,6 +16,7 @@ _PASSES = {"prefill": "the whole prompt", "decode": "one token"}
 _RUNS_IN_A_TABLE = 3
 _EXPLAINED_SHARE = 0.8
 _MOST_EXPLANATIONS = 4
+_REAL_SHARE = 0.7
 
 
 def efficiency_cell(efficiency: float | None) -> Text:
@@ -91,15 +92,16 @@ def _by_runtime(runs: list[Run], indices: list[int], name: str) -> RenderableTyp
 
 
 def _explanation(runs: list[Run], comparison: Comparison, name: str) -> str:
-    ours, theirs = _phases(runs[comparison["run"]])[name], _phases(runs[comparison["baseline"]])[name]
-    our_name, their_name = names.short(runs, comparison["run"]), names.short(runs, comparison["baseline"])
-    gap = stats.difference(ours["samples"], theirs["samples"])
+    sides = (comparison["run"], comparison["baseline"])
+    ours, theirs = (_phases(runs[index])[name] for index in sides)
+    our_name, their_name = (names.short(runs, index) for index in sides)
+    gap_s = ours["seconds"] - theirs["seconds"]
+    if not gap_s:
+        return f"{our_name} and {their_name} take the same time."
 
-    def signed(seconds: float) -> str:
-        return f"{'+' if seconds > 0 else ''}{duration(seconds)}"
+    def more(seconds: float) -> str:
+        return f"{duration(abs(seconds))} {'more' if seconds > 0 else 'less'}"
 
-    if gap["low"] is not None and not stats.differs(gap, 0.0):
-        return f"{our_name} and {their_name} differ by no more than the noise ({interval(gap, signed)})."
     causes: list[str] = []
     explained = 0.0
     for difference in comparison["differences"][name]:
@@ -107,10 +109,13 @@ def _explanation(runs: list[Run], comparison: Comparison, name: str) -> str:
         if share > 0 and explained < _EXPLAINED_SHARE and len(causes) < _MOST_EXPLANATIONS:
             explained += share
             causes.append(f"{' + '.join(difference['components'])} ({duration(abs(difference['seconds']['value']))})")
-    return (
-        f"With instruments, {our_name} takes {duration(abs(gap['value']))} {'more' if gap['value'] > 0 else 'less'} "
-        f"than {their_name}. That is mostly in {', '.join(causes)}."
-    )
+    text = f"With instruments, {our_name} takes {more(gap_s)} than {their_name}, above all in {', '.join(causes)}."
+    if not stats.differs(stats.ratio(ours["samples"], theirs["samples"]), 1.0):
+        return f"{text} These repeats can't tell that from noise."
+    our_plain, their_plain = (runs[index]["metrics"][PHASE_METRICS[name]] for index in sides)
+    if our_plain and their_plain and (plain_gap_s := our_plain["mean"] - their_plain["mean"]) / gap_s < _REAL_SHARE:
+        return f"{text} Much of that is the instruments' own cost: without them it takes {more(plain_gap_s)}."
+    return text
 
 
 def _layers(data: ReportData, indices: list[int]) -> Iterator[RenderableType]:

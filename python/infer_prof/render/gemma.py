@@ -64,7 +64,7 @@ def _parts(data: ReportData) -> Iterator[RenderableType]:
     yield table
     if (sharing := data.get("kv_sharing")) and "seconds" in sharing:
         yield Text(
-            f"KV sharing in {counted(sharing['layers'], 'layer')} saves about {duration(sharing['seconds'])} and "
+            f"KV sharing in {counted(sharing['layers'], 'layer')} saves at least {duration(sharing['seconds'])} and "
             f"{size(sharing['weight_bytes'])} of reads a token, and {size(sharing['cache_bytes'])} of cache at this "
             "length."
         )

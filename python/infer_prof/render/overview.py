@@ -87,7 +87,8 @@ def section(data: ReportData) -> Iterator[RenderableType]:
         lines = _runtime_lines([runs[index] for index in indices], bool(model and model["random_weights"]))
         name = names.short(runs, indices[0])
         if len(name) > widgets.KEY_WIDTH or name != label:
-            name, lines = runs[indices[0]]["runtime"], Text.assemble(label, "\n", lines)
+            shown = name if name != runs[indices[0]]["runtime"] else names.without_folders(label)
+            name, lines = runs[indices[0]]["runtime"], Text.assemble(shown, "\n", lines)
         rows.append((name, lines))
     yield title(data)
     yield widgets.facts(rows)

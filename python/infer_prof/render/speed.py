@@ -125,7 +125,7 @@ def side_by_side(data: ReportData) -> Iterator[RenderableType]:
                 mark = Text("!" if each["unlike"] else "", style="bold yellow")
                 table.add_row(names.title(runs, each["run"]), *ratios, mark)
                 if each["unlike"]:
-                    remarks.append(f"{names.short(runs, each['run'])} is unlike it in {', '.join(each['unlike'])}.")
+                    remarks.append(f"{names.short(runs, each['run'])} differs in {', '.join(each['unlike'])}.")
         yield widgets.heading(f"Speed against {baseline}", "above 1 is faster · 95% interval")
         yield table
         if remarks:

@@ -29,8 +29,8 @@ def show(report: Report, console: Console | None = None) -> None:
     if module is None or not hasattr(module, "page"):
         raise InferProfError(f"This version can't show a report of kind {data['kind']!r}. Upgrade infer-prof.")
     renderables = list(module.page(data))
-    if data["warnings"]:
-        rows = (("!", notice["message"]) for notice in data["warnings"])
+    # Unlike settings stand beside their ratio.
+    if rows := [("!", notice["message"]) for notice in data["warnings"] if notice["code"] != "unlike_settings"]:
         renderables += [widgets.heading("Warnings"), widgets.facts(rows, "bold yellow")]
     console.print(Segments(_trimmed(console, Group(*renderables))), end="")
 

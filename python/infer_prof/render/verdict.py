@@ -44,6 +44,9 @@ def section(data: ReportData) -> Iterator[RenderableType]:
         phases = runs[index]["phases"] or {}
         yield widgets.heading("Summary", names.title(runs, index) if len(runs) > 1 else "")
         rows = [(name.capitalize(), _bottleneck(runs[index], phase)) for name, phase in phases.items()]
-        yield widgets.facts([*rows, ("Overhead", "\n".join(_overhead(name, phase) for name, phase in phases.items()))])
+        # Side by side, the table of components has the overheads.
+        if runs[index]["lap_s"] or sum(runs[other]["point"] == runs[index]["point"] for other in timed) == 1:
+            rows.append(("Overhead", "\n".join(_overhead(name, phase) for name, phase in phases.items())))
+        yield widgets.facts(rows)
     if timed and data["model"] and data["model"]["random_weights"]:
         yield widgets.note("The weights are random. They cost the time that real ones do.", "yellow")

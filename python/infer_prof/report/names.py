@@ -4,8 +4,12 @@ import re
 
 from infer_prof.report.schema import WORKLOAD_KEYS, Run
 
-_FOLDERS = re.compile(r"(?<=model=)[^,]*[/\\]")
+_FOLDERS = re.compile(r"(?<=model=)(?:[/~.]|[A-Za-z]:\\)(?:[^,]*[/\\])?(?<=[/\\])")
 _SHORT_LABEL_LENGTH = 20
+
+
+def without_folders(label: str) -> str:
+    return _FOLDERS.sub("", label)
 
 
 def short(runs: list[Run], index: int) -> str:
@@ -14,9 +18,9 @@ def short(runs: list[Run], index: int) -> str:
     label, alike = run["label"], {other["label"] for other in runs if other["runtime"] == run["runtime"]}
     if len(label) <= _SHORT_LABEL_LENGTH:
         return label
-    if len(alike) == 1 and label.startswith(f"{run['runtime']}:"):
+    if len(alike) == 1 and "=" in label:
         return run["runtime"]
-    return _FOLDERS.sub("", label) if len({_FOLDERS.sub("", other) for other in alike}) == len(alike) else label
+    return without_folders(label) if len(set(map(without_folders, alike))) == len(alike) else label
 
 
 def workload(runs: list[Run], index: int) -> str:

@@ -64,6 +64,8 @@ class Ceilings(TypedDict):
     """By rising working set. The last is main memory."""
     peak: dict[str, list[float]]
     """Instruction kind -> operations a second."""
+    probe_cpus: float
+    """CPU time / wall time during the best probe of `peak`. Well under `threads`, other programs were in its way."""
 
 
 class Machine(TypedDict):

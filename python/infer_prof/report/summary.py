@@ -13,6 +13,7 @@ def summarise(data: ReportData) -> None:
         _run(run, data["machine"])
     data["comparisons"] = comparison.compare(data["runs"])
     _parts(data)
+    _kv_sharing(data)
     if prediction := data.get("prediction"):
         layers = len(data["model"]["layers"]) if data["model"] else 1
         prediction["latency_s"] = statistics.median(prediction["samples"])
@@ -68,14 +69,20 @@ def _parts(data: ReportData) -> None:
         limits = floors.Limits.of(floors.ceilings_at(machine, machine["threads"]), part["working_set_bytes"])
         floors.set_floor(part, part["seconds"], limits)
 
+
+def _kv_sharing(data: ReportData) -> None:
     sharing, model = data.get("kv_sharing"), data["model"]
-    part_of_layer = next((part for part in parts if part["name"] == "kv_sharing"), None)
-    if sharing and model and part_of_layer:
-        # The part is timed on one layer's shapes, and its work grows with the width of the keys and values.
-        widths = [layer["kv_heads"] * layer["head_dim"] for layer in model["layers"]]
-        shared = [width for width, layer in zip(widths, model["layers"], strict=True) if layer["kv_source"] is not None]
-        scale = sum(shared) / widths[part_of_layer["layer"] or 0]
-        sharing["seconds"] = scale * part_of_layer["seconds"]
-        sharing["weight_bytes"] = round(
-            scale * ((part_of_layer["bytes"] or 0) - (part_of_layer["activation_bytes"] or 0))
-        )
+    part = next((part for part in data.get("parts", []) if part["name"] == "kv_sharing"), None)
+    if not (sharing and model and part):
+        return
+    # The part is timed on one layer's shapes, and its work grows with the width of the keys and values.
+    widths = [layer["kv_heads"] * layer["head_dim"] for layer in model["layers"]]
+    shared = [width for width, layer in zip(widths, model["layers"], strict=True) if layer["kv_source"] is not None]
+    scale = sum(shared) / widths[part["layer"] or 0]
+    sharing["weight_bytes"] = round(scale * ((part["bytes"] or 0) - (part["activation_bytes"] or 0)))
+    sharing["seconds"] = scale * part["seconds"]
+    # Alone, those weights may sit in a cache. In a real pass they would come from wherever the others do.
+    run = data["runs"][0]
+    for phase in (run["phases"] or {}).values():
+        if limits := floors.Limits.of(floors.ceilings_for(data["machine"], run), phase["working_set_bytes"]):
+            sharing["seconds"] = max(sharing["seconds"], sharing["weight_bytes"] / limits.stream_bytes_s)

@@ -133,7 +133,7 @@ class NativeRuntime(Runtime[NativeOptions]):
             skips_shared_layers=any(layer.kv_source is not None for layer in model._spec.layers) or None,
             fused=engine.fused,
             settings={"isa": engine.isa, "weight_bytes": engine.weight_bytes, "weight_types": engine.weight_types},
-            model=model._facts(),
+            model=dict(model._facts()),
         )
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Drives one runtime in this process, and adds what every runtime needs: load time, page faults, peak memory."""
 
+import math
 import re
 import sys
 import time
@@ -154,6 +155,7 @@ class Station:
             before = {} if self.runtime.is_server else _page_faults()
             sample = self.runtime.run(request)
             sample.figures |= {name: count - before[name] for name, count in _page_faults().items() if name in before}
+            sample.figures = {name: value for name, value in sample.figures.items() if math.isfinite(value)}
             self._peak.read_bytes()
             if not sample.arrivals_s or not sample.new_tokens:
                 raise RunFailed("The runtime gave no token.")

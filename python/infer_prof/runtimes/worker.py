@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
@@ -118,6 +119,8 @@ def _detach() -> None:
     if sys.platform == "linux":
         # A group that a container's init adopts may not count as orphaned. Once awake, we see the closed pipe.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGCONT))
+        with suppress(OSError):  # When memory runs out, a worker should go, not the process that holds the results.
+            Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def serve() -> None:

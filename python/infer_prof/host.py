@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from infer_prof import _core
 from infer_prof.errors import InferProfError
 
 _ROOT = Path("/")
@@ -71,8 +72,6 @@ def available_memory_bytes() -> int:
 
 def forced_isa() -> str | None:
     """The kernel set that `INFER_PROF_ISA` asks for."""
-    from infer_prof import _core
-
     isa = os.environ.get("INFER_PROF_ISA", "").strip().lower()
     if isa and isa not in _core.kernel_sets():
         raise InferProfError(

@@ -1,38 +1,33 @@
 """A model loaded into the native engine."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from infer_prof import host
+import numpy as np
+from numpy.typing import NDArray
+
+from infer_prof import _core, host
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
 from infer_prof.options import unknown, whole
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from infer_prof import _core
-    from infer_prof.report.schema import ModelInfo
+from infer_prof.report.schema import ModelInfo
 
 MAX_THREADS = 1024
 MAX_SEED = 2**64 - 1
 
 
 def _token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+    # A torch tensor's elements are tensors, not integers.
+    values = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise InferProfError(
             f"Expected a list of token ids, not {type(ids).__name__}. Model.encode makes one from text."
         )
-    # A torch tensor's elements are tensors, not integers.
-    values = ids.tolist() if hasattr(ids, "tolist") else ids
     return [v if type(v) is int and 0 <= v < vocab_size else whole("A token id", v, 0, vocab_size - 1) for v in values]
 
 
@@ -186,8 +181,6 @@ def load(
     f32, f16, bf16, q8_0, q4_0 or q4_k_m. With `random_weights`, only the config is read, and `seed` picks the weights.
     `progress` is called now and then with the bytes loaded so far and the bytes in all.
     """
-    from infer_prof import _core
-
     threads = host.default_threads() if threads is None else whole("threads", threads, 1, MAX_THREADS)
     seed, isa = whole("seed", seed, 0, MAX_SEED), host.forced_isa()
     if weights is not None and (weights := str(weights).lower()) not in WEIGHT_RECIPES:
@@ -200,14 +193,21 @@ def load(
         )
     spec = source.spec
     random_type = source.float_type if isinstance(source, TransformersSource) else "bf16"
-    if not random_weights:
-        source.weight_files()  # A download is no part of the load time.
+
+    def plan_bytes(spec: Spec, checkpoint: _core.Checkpoint | None) -> int:
+        with source.offering_another_runtime():
+            size = _core.Engine.planned_bytes(spec.to_json(), checkpoint, weights=weights, random_type=random_type)
+        _require_memory(source, size, weights)
+        return size
+
+    if not random_weights and not source.weights_cached():
+        # Refuse what won't fit before a long download, and keep the download out of the load time.
+        plan_bytes(spec, None)
+        source.weight_files()
 
     start_s = time.perf_counter()
     spec, checkpoint = (spec, None) if random_weights else source.open()
-    with source.offering_another_runtime():
-        planned_bytes = _core.Engine.planned_bytes(spec.to_json(), checkpoint, weights=weights, random_type=random_type)
-    _require_memory(source, planned_bytes, weights)
+    planned_bytes = plan_bytes(spec, checkpoint)
     engine = _core.Engine(
         spec.to_json(),
         checkpoint,
@@ -218,6 +218,8 @@ def load(
         seed=seed,
         progress=(lambda done_bytes: progress(done_bytes, planned_bytes)) if progress else None,
     )
+    if progress:
+        progress(planned_bytes, planned_bytes)
     return Model(source, spec, engine, weights, bool(random_weights), seed, time.perf_counter() - start_s)
 
 

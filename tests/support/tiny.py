@@ -3,6 +3,8 @@
 import copy
 from functools import cache
 
+import numpy as np
+
 from support import tiny_tokenizers
 from support.peers import require
 
@@ -80,6 +82,9 @@ def randomise(model, seed=0):
             values = 0.3 * normal
         elif tensor.ndim > 1:
             values = normal * tensor.shape[-1] ** -0.5
+        elif name.endswith("router.scale"):
+            # It undoes the router's division by this root, or all experts would score alike.
+            values = (0.5 + uniform) * len(tensor) ** 0.5
         elif model_type == "gemma3_text":
             values = uniform - 0.5
         elif model_type == "gemma4_text" and "k_norm" in name:
@@ -95,7 +100,11 @@ def build(name, **changes):
     """The transformers model, in float32."""
     transformers = require("transformers")
     config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
-    return randomise(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    return randomise(
+        transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
+    )
 
 
 reference = cache(build)
@@ -108,8 +117,64 @@ def save(model, folder, dtype="float32", **options):
     return folder
 
 
+def _forward(model, ids, **options):
+    """On one thread: torch's threads spin while they wait, which is very slow on a busy machine."""
+    torch = require("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.no_grad():
+            return model(torch.tensor([ids]), **options)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def logits(model, ids):
     """transformers' logits [len(ids), vocab]."""
-    torch = require("torch")
-    with torch.no_grad():
-        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    return _forward(model, ids, use_cache=False).logits[0].numpy()
+
+
+def logits_with_f16_cache(name, ids):
+    """As `logits`, with the one rounding that the engine makes: keys and values to f16."""
+    transformers, model = require("transformers"), copy.deepcopy(reference(name))
+    sdpa = transformers.AttentionInterface()["sdpa"]
+
+    def attend(module, query, key, value, *arguments, **options):
+        return sdpa(module, query, key.half().float(), value.half().float(), *arguments, **options)
+
+    transformers.AttentionInterface.register("f16_cache", attend)
+    transformers.AttentionMaskInterface.register("f16_cache", transformers.AttentionMaskInterface()["sdpa"])
+    model.set_attn_implementation("f16_cache")
+    return logits(model, ids)
+
+
+def prompt(count=600):
+    """Random ids. All 600 pass the window, several 64-position cache pages and the default chunk of 512."""
+    return _ids_without_ties()[:count]
+
+
+@cache
+def _ids_without_ties():
+    """At none of these does the model with experts nearly tie between two.
+
+    Rounding could tip such a tie, which is no fault but changes that token's logits and all later ones.
+    """
+    model, rng, margins = copy.deepcopy(reference("gemma4_moe")), np.random.default_rng(0), []
+    last = model.config.top_k_experts
+
+    def note_margin(_module, _inputs, scores):
+        ranked = scores.sort(descending=True).values.numpy().reshape(-1, scores.shape[-1])
+        margins.append(ranked[:, last - 1] - ranked[:, last])
+
+    for layer in model.model.layers:
+        layer.router.proj.register_forward_hook(note_margin)
+    ids, past = [], None
+    for _ in range(1000):
+        margins.clear()
+        more = rng.integers(512, size=10).tolist()
+        output = _forward(model, more, cache=copy.deepcopy(past), use_cache=True)
+        if np.min(margins) > 0.01:
+            ids, past = ids + more, output.cache
+        if len(ids) == 600:
+            return ids
+    raise AssertionError("the tiny model's experts tie too often")

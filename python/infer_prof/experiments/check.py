@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from infer_prof import host, options
 from infer_prof.errors import InferProfError
-from infer_prof.experiments import cautions, plan, record
+from infer_prof.experiments import plan, record
 from infer_prof.experiments.check_errors import logit_errors, token_errors
 from infer_prof.experiments.check_text import TEXT
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
@@ -75,15 +75,16 @@ def check(
     source = model._source if isinstance(model, Model) else resolve(model)
     libraries = _require_libraries(source)
 
-    progress(f"Fetching {source.name}")
+    progress(f"Loading {source.name}")
     spec = source.spec
-    source.weight_files()
+    if not isinstance(model, Model):
+        model = load(source, threads=threads, weights=weights)
     ids, prompt_kind = _prompt(source, prompt, prompt_tokens, seed)
     _require_memory(source, len(ids))
     decoded = min(_DECODED_TOKENS, len(ids) // 2)
     progress(f"Running the native engine on {len(ids)} tokens")
-    # A model loaded here is freed before the reference runs.
-    native = _run(model if isinstance(model, Model) else load(source, threads=threads, weights=weights), ids, decoded)
+    native = _run(model, ids, decoded)
+    del model  # If it was loaded here, this frees its weights for the reference.
 
     from infer_prof.experiments.check_reference import run_reference
 
@@ -123,7 +124,6 @@ def check(
         "logits": logit_errors(native.logits, reference[-1].free),
     }
     _warn(data, source, len(ids))
-    cautions.of_threads(data, [threads])
     return record.finish(data)
 
 

@@ -1,12 +1,11 @@
 """A model in a GGUF file, which holds its config, tokenizer and weights together."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models import gguf_tokenizer
 from infer_prof.models.families import require_family
@@ -16,9 +15,6 @@ from infer_prof.models.source import Source
 from infer_prof.models.spec import RopeSpec, Spec
 from infer_prof.models.tensors import all_names, with_gguf_names
 from infer_prof.models.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from infer_prof._core import Checkpoint
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _EMBEDDING = "token_embd.weight"
@@ -100,16 +96,21 @@ class GgufSource(Source):
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        from infer_prof import _core
-
-        checkpoint = _core.Checkpoint(self.weight_files())
+        checkpoint = Checkpoint(self.weight_files())
         if checkpoint.format != "gguf":
             raise ModelError(f"{self.argument} is a safetensors file. Name the folder that holds it and its config.")
         return checkpoint
 
     @cached_property
     def _metadata(self) -> dict[str, Any]:
-        return self._checkpoint.metadata()
+        metadata = self._checkpoint.metadata()
+        keys = Settings(metadata, self.argument)
+        if (parts := keys.count("split.count")) > len(self.weight_files()):
+            raise ModelError(
+                f"{self.argument} is part {keys.count('split.no') + 1} of {parts} of a split GGUF. "
+                f"Put all parts in one folder, named NAME-00001-of-{parts:05}.gguf and so on."
+            )
+        return metadata
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[str, list[int]]]:

@@ -58,7 +58,7 @@ def _split_name(keys: Settings) -> str:
 
 def bos_id(keys: Settings, always: bool) -> int | None:
     split = _SPLITS.get(_split_name(keys))
-    by_default = _kind(keys) == "llama" or (split is not None and split.bos)
+    by_default = _kind(keys) in ("llama", "gemma4") or (split is not None and split.bos)
     declared = keys.ids("bos_token_id") or ([1] if _kind(keys) == "llama" else [])
     return declared[0] if declared and (always or keys.flag("add_bos_token", by_default)) else None
 

@@ -1,16 +1,15 @@
 """A model as transformers saves it: a config, safetensors files and a tokenizer, in a folder or on the hub."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tokenizers
 
+from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models.builtin import CONFIGS
 from infer_prof.models.families import require_family
@@ -22,9 +21,6 @@ from infer_prof.models.source import Source
 from infer_prof.models.spec import Spec
 from infer_prof.models.tensors import with_safetensors_names
 from infer_prof.models.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from infer_prof._core import Checkpoint
 
 _WEIGHTS = (
     "model.safetensors",
@@ -104,15 +100,13 @@ class TransformersSource(Source):
         return self._config_file().parent
 
     def open(self) -> tuple[Spec, Checkpoint]:
-        from infer_prof import _core
-
         spec, paths = self.spec, self.weight_files()
         if paths[0].suffix == ".bin":
             with self.offering_another_runtime():
                 raise UnsupportedModelError(
                     f"The native engine reads safetensors, not pickles such as {paths[0].name}."
                 )
-        checkpoint = _core.Checkpoint(paths)
+        checkpoint = Checkpoint(paths)
         present = checkpoint.tensors()
         untied = with_safetensors_names(replace(spec, tied_head=False), present)
         head, embedding = untied.tensors["head"], untied.tensors["embedding"]

@@ -1,23 +1,19 @@
 """A model that has been named but not loaded."""
 
-from __future__ import annotations
-
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models.families import find_family
 from infer_prof.models.families.common import Family
 from infer_prof.models.spec import Spec
 from infer_prof.models.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from infer_prof._core import Checkpoint
 
 
 class Source(ABC):

@@ -1,0 +1,96 @@
+"""BOS and chat templates."""
+
+import json
+
+import infer_prof
+import pytest
+from infer_prof import ModelError
+from infer_prof.models.chat import render_chat
+from support.folders import change_json, copy_with
+from support.peers import require
+
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Is 1 < 2? "},
+    {"role": "assistant", "content": "Oui, évidemment."},
+    {"role": "user", "content": "Why?"},
+]
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {%- generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if tools is not none %}tools{% endif %}
+{% if add_generation_prompt %}{{ strftime_now('reply') }}:{% endif %}
+"""
+
+
+@pytest.mark.parametrize(("name", "bos"), [("gemma4", "<bos>"), ("llama", "<|begin_of_text|>")])
+def test_bos_comes_exactly_once(name, bos, tiny_folder, tiny_gguf):
+    for model in (infer_prof.load(tiny_folder(name)), infer_prof.load(tiny_gguf(name))):
+        assert model.decode(model.encode("The capital")) == f"{bos}The capital"
+        assert model.encode(f"{bos}The capital") == model.encode("The capital")
+        assert model.decode(model.chat("Hello")).count(bos) == 1
+
+
+def test_a_tokenizer_saved_with_truncation_does_not_truncate(tiny_llama, tmp_path):
+    folder = copy_with(tiny_llama, tmp_path / "model")
+    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    change_json(folder / "tokenizer.json", truncation=truncation)
+    assert len(infer_prof.load(folder).encode("one two three four five six")) > 4
+
+
+@pytest.mark.parametrize("place", ["file", "key", "named"])
+def test_templates_render_as_in_transformers(place, tiny_llama, tmp_path):
+    folder = copy_with(tiny_llama, tmp_path / "model")
+    if place == "file":
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    else:
+        named = [{"name": "tool_use", "template": "other"}, {"name": "default", "template": TEMPLATE}]
+        change_json(folder / "tokenizer_config.json", chat_template=TEMPLATE if place == "key" else named)
+    tokenizer = require("transformers").AutoTokenizer.from_pretrained(folder)
+    wanted = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True, return_dict=False)
+    assert infer_prof.load(folder).chat(CONVERSATION) == wanted
+    assert json.dumps(CONVERSATION[2], ensure_ascii=False) in tokenizer.decode(wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "gemma4",
+            "<bos><|turn>system\nBe brief.<turn|>\n<|turn>user\nIs 1 < 2?<turn|>\n"
+            "<|turn>model\nOui, évidemment.<turn|>\n<|turn>user\nWhy?<turn|>\n<|turn>model\n",
+        ),
+        (
+            "gemma3",
+            "<bos><start_of_turn>user\nBe brief.\n\nIs 1 < 2?<end_of_turn>\n<start_of_turn>model\nOui, évidemment."
+            "<end_of_turn>\n<start_of_turn>user\nWhy?<end_of_turn>\n<start_of_turn>model\n",
+        ),
+    ],
+)
+def test_gemma_files_without_a_template_get_the_family_s(name, text, tiny_gguf):
+    model = infer_prof.load(tiny_gguf(name))
+    assert model.decode(model.chat(CONVERSATION)) == text
+
+
+def test_a_model_without_a_template_says_so(tiny_llama, tmp_path):
+    folder = copy_with(tiny_llama, tmp_path / "model")
+    change_json(folder / "tokenizer_config.json", chat_template=...)
+    with pytest.raises(ModelError, match=r"no chat template.*encode"):
+        infer_prof.load(folder).chat("Hello")
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ 1 / 0 }}", "division by zero"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_is_one_message(template, message):
+    with pytest.raises(ModelError, match=f"chat template failed.*{message}"):
+        render_chat(template, CONVERSATION, {})

@@ -1,0 +1,106 @@
+"""A GGUF's tokenizer against llama.cpp's."""
+
+import json
+import random
+
+import infer_prof
+import pytest
+from infer_prof import ModelError
+from infer_prof.models import resolve
+from support import gguf_writer, llama_cpp_oracle, tiny_tokenizers
+
+AWKWARD = [
+    *(
+        "",
+        " ",
+        "   ",
+        "\n",
+        "\n\n\n",
+        "\t\t",
+        " \n \n",
+        "a\r\nb\r\n\r\n",
+        "trailing  ",
+        "  leading",
+        "a" + " " * 37 + "b",
+    ),
+    "The capital of France is",
+    "I don't think we'll, or THEY'RE, 'tis can'T",
+    "In 1999, 12345 of 2000 cost $3.50 (or ½ of ٣٤), x=1e-10",
+    "cafés and cafe\u0301s, Ünï, ß, Ωμέγα, привет",
+    "日本語のテキスト、한국어 😀👩\u200d👩\u200d👧 \U0001d4d0",
+    "def f(x):\n    return x**2  # ok!!!\n\n\n\tprint(f'{x!r}')/\n",
+    "no\u00a0break\u2003em\u200bzero\ufeffmark \x00\x07\x7f",
+    "CamelCaseWords and HTTPServer's ▁literal▁mark",
+    "<|eot_id|>a <|eot_id|> b<|eot_id|><|eot_id|> <|eot_id",
+    "<turn|>\n<|turn>user\n <turn|> x <0x41> <|im_end|>y",
+]
+_rng = random.Random(0)
+TEXTS = AWKWARD + ["".join(_rng.choice(AWKWARD)[_rng.randrange(20) :][:9] for _ in range(6)) for _ in range(300)]
+
+VOCAB_SIZE = 2000
+# Trained on whole lines, so its merges cross every boundary and only the right split gives the right ids.
+BYTE_LEVEL = lambda: tiny_tokenizers.llama_style(VOCAB_SIZE, r"[\s\S]{1,24}")  # noqa: E731
+CHARACTER_LEVEL = lambda: tiny_tokenizers.gemma_style(VOCAB_SIZE)  # noqa: E731
+
+
+@pytest.fixture(scope="module")
+def vocabulary_file(tiny_llama, tmp_path_factory):
+    base, tensors = gguf_writer.contents(tiny_llama)
+    base = {key: value for key, value in base.items() if not key.startswith("tokenizer.")}
+
+    def write(tokenizer, kind, pre=None, **more):
+        keys = gguf_writer.tokenizer_keys(json.loads(tokenizer.to_str()), kind, pre)
+        more = {"bos_token_id": 0 if kind == "gpt2" else 2, "eos_token_id": 1} | more
+        keys |= {f"tokenizer.ggml.{key}": value for key, value in more.items()}
+        return gguf_writer.write(tmp_path_factory.mktemp("vocabulary") / "model.gguf", base | keys, tensors, "Q4_0")
+
+    return write
+
+
+def assert_same_ids(path, oracle_path=None):
+    tokenizer = resolve(path).tokenizer
+    for text, wanted in zip(TEXTS, llama_cpp_oracle.token_ids(oracle_path or path, TEXTS), strict=True):
+        assert tokenizer.encode(text) == wanted, repr(text)
+    return tokenizer
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "gpt-2", "tekken", "default", None])
+def test_byte_level_splits(pre, vocabulary_file):
+    tokenizer = assert_same_ids(vocabulary_file(BYTE_LEVEL(), "gpt2", pre))
+    assert [tokenizer.decode(tokenizer.encode(text, bos=False)) for text in TEXTS] == TEXTS
+    assert bool(tokenizer.warnings) == (pre in ("default", None))
+
+
+@pytest.mark.parametrize("more", [{}, {"add_space_prefix": False}, {"add_bos_token": False}])
+def test_sentencepiece(more, vocabulary_file):
+    tokenizer = assert_same_ids(vocabulary_file(CHARACTER_LEVEL(), "llama", **more))
+    assert tokenizer.decode(tokenizer.encode("The  café 😀\n", bos=False)) == "The  café 😀\n"
+
+
+def test_gemma4_and_the_way_that_ollama_writes_it(vocabulary_file):
+    path = vocabulary_file(CHARACTER_LEVEL(), "gemma4", add_bos_token=True)
+    assert_same_ids(path)
+    scores = [float(index) for index in range(VOCAB_SIZE)]
+    mislabelled = vocabulary_file(CHARACTER_LEVEL(), "gemma4", "gemma4", scores=scores, model="llama")
+    assert_same_ids(mislabelled, path)
+
+
+def test_smollm2(smollm2, smollm2_gguf):
+    tokenizer, original = assert_same_ids(smollm2_gguf("f16")), resolve(smollm2).tokenizer
+    assert [tokenizer.encode(text) for text in AWKWARD] == [original.encode(text) for text in AWKWARD]
+
+
+def test_an_unknown_split_refuses_text_but_runs_ids(vocabulary_file):
+    model = infer_prof.load(vocabulary_file(tiny_tokenizers.llama_style(512), "gpt2", "falcon"))
+    assert len(model.generate([5, 6], 2, stop_ids=())) == 2
+    with pytest.raises(ModelError, match=r"'falcon'.*token ids"):
+        model.encode("Hello")
+
+
+def test_gemma4_gets_bos_and_every_stop_whatever_the_file_says(tiny_gemma4, tmp_path):
+    keys, tensors = gguf_writer.contents(tiny_gemma4)
+    keys |= {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.eos_token_ids": [9]}
+    keys["tokenizer.ggml.token_type"][1] = 1
+    source = resolve(gguf_writer.write(tmp_path / "model.gguf", keys, tensors))
+    assert source.tokenizer.encode("<eos><turn|>") == [2, 1, 5]
+    assert source.stop_ids == {1, 5, 9}

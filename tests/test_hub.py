@@ -1,0 +1,160 @@
+"""Models by hub id, through the real client."""
+
+import json
+import pickle
+
+import infer_prof
+import pytest
+from huggingface_hub import constants
+from infer_prof import ModelError, _core
+from infer_prof.models import E2B, describe, resolve
+from infer_prof.models.builtin import CONFIGS
+from support import gguf_writer, tiny
+from support import hub as hub_server
+from support.ollama import free_address
+from support.peers import require
+
+SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with hub_server.serve(monkeypatch, tmp_path / "cache") as served:
+        yield served
+
+
+def test_only_the_files_needed_are_fetched_and_only_once(hub, tiny_llama):
+    hub.add_folder("acme/tiny", tiny_llama, **{"pytorch_model.bin": b"x", "onnx/model.onnx": b"x", "README.md": b"x"})
+    source = resolve("acme/tiny")
+    assert not source.weights_cached() and not hub.requests
+
+    infer_prof.load(source, random_weights=True)
+    assert hub.downloads == ["config.json"] and not source.weights_cached()
+
+    model = infer_prof.load(source)
+    assert sorted(hub.downloads) == sorted({*SMALL_FILES, "model.safetensors"}) and source.weights_cached()
+    assert {path.name for path in source.folder().iterdir()} == set(hub.downloads)
+    assert resolve(source.folder()).name == model.name == "acme/tiny"
+
+    hub.requests.clear()
+    again, local = infer_prof.load("acme/tiny"), infer_prof.load(tiny_llama)
+    assert again.generate(again.chat("Hi"), 4) == local.generate(local.chat("Hi"), 4)
+    assert not hub.requests
+
+
+def test_shards_are_fetched_and_a_lost_one_is_fetched_again(hub, tmp_path):
+    folder = tiny.save(tiny.reference("llama"), tmp_path / "sharded", max_shard_size="3MB")
+    hub.add_folder("acme/sharded", folder)
+    shards = resolve("acme/sharded").weight_files()
+    assert [shard.name for shard in shards] == sorted(path.name for path in folder.glob("*.safetensors"))
+    shards[-1].unlink()
+    assert not resolve("acme/sharded").weights_cached()
+    assert infer_prof.load("acme/sharded").vocab_size == 512
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tiny_llama):
+    config = json.dumps({"model_type": "gpt2", "vocab_size": 512, "n_positions": 64}).encode()
+    hub.add_folder("acme/gpt", tiny_llama, **{"config.json": config})
+    with pytest.raises(infer_prof.UnsupportedModelError, match="infer-prof profile acme/gpt -r torch"):
+        infer_prof.load("acme/gpt")
+    assert hub.downloads == ["config.json"]
+    source = pickle.loads(pickle.dumps(resolve("acme/gpt")))
+    assert (source.vocab_size, source.context_length, source.tokenizer.size) == (512, 64, 512)
+
+
+def test_a_model_too_large_is_refused_before_its_weights_are_fetched(hub, tiny_llama):
+    sizes = {"hidden_size": 2**16, "intermediate_size": 2**18, "num_hidden_layers": 500, "head_dim": 128}
+    hub.add_folder("acme/huge", tiny_llama, **{"config.json": json.dumps(tiny.CONFIGS["llama"] | sizes).encode()})
+    with pytest.raises(ModelError, match="GB of memory"):
+        infer_prof.load("acme/huge")
+    assert hub.downloads == ["config.json"]
+
+
+def test_misspelt_and_gated_models(hub, tiny_llama):
+    with pytest.raises(ModelError, match=r"acme/tniy is neither a path here nor a model on the hub.*spelling"):
+        infer_prof.load("acme/tniy")
+    for repo, extra in (("acme/gated", ""), (E2B, ".*--random-weights")):
+        hub.add_folder(repo, tiny_llama)
+        hub.gated.add(repo)
+        with pytest.raises(ModelError, match=f"is gated.*huggingface.co/{repo}.*HF_TOKEN{extra}"):
+            resolve(repo).weight_files()
+
+
+def test_offline(hub, tiny_llama, monkeypatch, tmp_path):
+    hub.add_folder("acme/cached", tiny_llama)
+    del hub.repos["acme/cached"]["generation_config.json"]
+    infer_prof.load("acme/cached")
+    hub_server.point_client_at(monkeypatch, free_address(), tmp_path / "cache")
+    with pytest.raises(ModelError, match="not in the hub cache, and the hub can't be reached"):
+        infer_prof.load("acme/other")
+    assert resolve("acme/cached").stop_ids == {1}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        infer_prof.load("acme/other")
+    assert infer_prof.load("acme/cached").encode("a")
+
+
+@pytest.fixture
+def gguf_repo(hub, tiny_llama, tiny_llama_gguf, tmp_path):
+    keys, tensors = gguf_writer.contents(tiny_llama)
+    gguf_writer.write(tmp_path / "tiny-Q8_0.gguf", keys, tensors, "Q8_0", split_max_tensors=20)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("*.gguf"))}
+    others = ["tiny-BF16.gguf", "tiny-Q4_K_M.gguf", "mmproj-F16.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
+    hub.repos["acme/gguf"] = {"tiny.f16.gguf": tiny_llama_gguf.read_bytes(), **parts, **dict.fromkeys(others, b"x")}
+    return parts
+
+
+def test_a_tag_fetches_its_own_gguf_alone(hub, gguf_repo):
+    assert not resolve("acme/gguf:F16").weights_cached()
+    assert infer_prof.load("acme/gguf:F16").name == "acme/gguf:F16"
+    assert hub.downloads == ["tiny.f16.gguf"]
+    assert "Q8_0" in infer_prof.load("acme/gguf:q8_0")._engine.weight_types
+    assert hub.downloads[1:] == list(gguf_repo) and len(gguf_repo) == 2
+    hub.requests.clear()
+    assert resolve("acme/gguf:Q8_0").weights_cached() and infer_prof.load("acme/gguf:Q8_0") and not hub.requests
+    assert [path.name for path in resolve("acme/gguf:a-Q2_K.gguf").weight_files()] == ["a-Q2_K.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("acme/gguf", "acme/gguf:TAG, where TAG is one of BF16, Q2_K, Q4_K_M, Q8_0, f16"),
+        ("acme/gguf:Q4_K", "no GGUF file for Q4_K.*Q4_K_M"),
+        ("acme/gguf:Q2_K", "acme/gguf:a-Q2_K.gguf, acme/gguf:b-Q2_K.gguf"),
+    ],
+)
+def test_a_tag_that_picks_no_single_file(argument, message, hub, gguf_repo):
+    with pytest.raises(ModelError, match=message):
+        infer_prof.load(argument)
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("repo", "billions", "global_layers", "sources"),
+    [
+        (E2B, 4.63, 7, {13, 14}),
+        ("google/gemma-4-E4B-it", 7.46, 7, {22, 23}),
+        ("google/gemma-4-26B-A4B-it", 25.23, 5, set()),
+        ("google/gemma-4-31B-it", 30.70, 10, set()),
+    ],
+)
+def test_built_in_configs(repo, billions, global_layers, sources, hub, tmp_path):
+    source = resolve(repo.lower())
+    facts = describe(source, random_weights=True)
+    assert (facts["name"], facts["architecture"]) == (repo, "gemma4")
+    assert [layer["attention"] for layer in facts["layers"]].count("global") == global_layers
+    assert {layer["kv_source"] for layer in facts["layers"]} == {None, *sources}
+    assert (source.bos_id, source.stop_ids) == (2, {1, 50, 106})
+    assert not source.has_tokenizer and not source.weights_cached() and not hub.requests
+
+    torch, transformers = require("torch"), require("transformers")
+    config = transformers.AutoConfig.for_model(**CONFIGS[repo])
+    with torch.device("meta"):
+        shapes = {
+            name: p.numel() for name, p in transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+        }
+    assert sum(shapes.values()) / 1e9 == pytest.approx(billions, abs=0.005)
+    matrices = sum(count for name, count in shapes.items() if "embed_tokens_per_layer" not in name)
+    assert _core.Engine.planned_bytes(source.spec.to_json(), None) >= 2 * matrices
+    config.save_pretrained(tmp_path)
+    assert resolve(tmp_path).spec == source.spec

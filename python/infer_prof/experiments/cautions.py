@@ -15,7 +15,8 @@ _QUIET_CPU_SHARE = 0.8
 _MANY_MAJOR_FAULTS = 16
 
 
-def of_machine(data: ReportData, counts: Iterable[int]) -> None:
+def of_threads(data: ReportData, counts: Iterable[int]) -> None:
+    """Whether the threads of the runs and of the probes could each have a CPU."""
     machine = data["machine"]
     cpus = min(machine["usable_cpus"], machine["cpu_quota"] or machine["usable_cpus"])
     if (most := max(counts)) > max(cpus, 1):
@@ -36,7 +37,7 @@ def of_machine(data: ReportData, counts: Iterable[int]) -> None:
 def of_runs(data: ReportData) -> None:
     """Needs the report summarised."""
     runs = data["runs"]
-    of_machine(data, (run["settings"]["threads"] for run in runs))
+    of_threads(data, (run["settings"]["threads"] for run in runs))
     for index, run in enumerate(runs):
         if run["status"] == "ok":
             for code, message in (*_of_counts(run), *_of_steadiness(run)):

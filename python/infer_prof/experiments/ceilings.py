@@ -17,15 +17,21 @@ _READ_SAMPLES = 5
 _PEAK_SAMPLES = 12
 # Half of the smallest L1 and L2 in use today, for each thread.
 _CACHE_SETS_BYTES = (16 << 10, 256 << 10)
-
-# A second report from one process need not wait for the same probes again.
-_read_samples = functools.cache(
-    lambda threads, size_bytes, isa: _core.read_bandwidth(threads, size_bytes, _READ_SAMPLES, isa)
-)
+_REUSE_S = 120
 
 
-@functools.cache
-def _peak_samples(threads: int, isa: str) -> tuple[dict[str, list[float]], float]:
+def _period() -> int:
+    """Reports made in quick succession share their probes, but a long-lived process must not keep them for ever."""
+    return int(time.monotonic() // _REUSE_S)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_samples(threads: int, size_bytes: int, isa: str, period: int) -> list[float]:
+    return _core.read_bandwidth(threads, size_bytes, _READ_SAMPLES, isa)
+
+
+@functools.lru_cache(maxsize=256)
+def _peak_samples(threads: int, isa: str, period: int) -> tuple[dict[str, list[float]], float]:
     """With the CPUs that the probe really had, which shows whether it had to share them."""
     wall_s, cpu_s = time.perf_counter(), time.process_time()
     samples = _core.peak_flops(threads, _PEAK_SAMPLES, isa)
@@ -62,8 +68,8 @@ def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], pro
     largest = max(samples, default=0) or memory_set_bytes(machine, threads)
     sizes = {*caches, *(_rounded(size) for size in working_sets_bytes if size > caches[0])}
     for size in [*sorted(size for size in sizes if size < largest), largest]:
-        samples[size] = samples[size] + _read_samples(threads, size, machine["isa"])
-    peaks, cpus = _peak_samples(threads, machine["isa"])
+        samples[size] = samples[size] + _read_samples(threads, size, machine["isa"], _period())
+    peaks, cpus = _peak_samples(threads, machine["isa"], _period())
     ceilings["probe_cpus"] = max(ceilings["probe_cpus"], cpus)
     for kind, rates in peaks.items():
         ceilings["peak"][kind] = ceilings["peak"].get(kind, []) + rates

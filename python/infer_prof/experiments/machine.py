@@ -16,5 +16,5 @@ def machine(*, threads: int | Sequence[int] | None = None, progress: record.Prog
     ceilings.forget()
     for count in counts:
         ceilings.probe(data["machine"], count, _WORKING_SETS_BYTES, progress or record.silent)
-    cautions.of_machine(data, counts)
+    cautions.of_threads(data, counts)
     return record.finish(data)

@@ -323,6 +323,85 @@ class Check(TypedDict):
     """None if a logit is not finite."""
 
 
+class Forecast(TypedDict):
+    """The time of one pass as it was measured, and as it is predicted."""
+
+    before_s: float
+    after_s: float
+    speedup: float
+    is_limit: bool
+    """Whether `after_s` is the best that is possible, and not what is expected."""
+
+
+class Finding(TypedDict):
+    code: str
+    run: int
+    phase: str
+    message: str
+    at_stake_s: float | None
+    """Of one pass."""
+    prediction: Forecast | None
+    side_effect: Forecast | None
+    """The prediction for the other phase."""
+    command: str
+    """A shell line that tests it."""
+
+
+class Change(TypedDict):
+    scope: Literal["metric", "component", "layer"]
+    phase: str | None
+    name: str
+    old_samples: list[float]
+    new_samples: list[float]
+    # Derived
+    old_s: NotRequired[float]
+    new_s: NotRequired[float]
+    change: NotRequired[Estimate]
+    """New time / old time − 1."""
+    relative: NotRequired[Estimate | None]
+    """The same, less the change of its peers in the pass."""
+    verdict: NotRequired[Literal["slower", "faster", "same", "unknown"]]
+    fails: NotRequired[bool]
+
+
+class Pair(TypedDict):
+    label: str
+    old_run: int
+    new_run: int
+    changes: list[Change]
+
+
+class Side(TypedDict):
+    name: str | None
+    kind: str
+    created: str
+    version: str
+    commit: str | None
+
+
+class Diff(TypedDict):
+    old: Side
+    new: Side
+    noise: float
+    """The standard deviation of a time between processes, as a fraction."""
+    fail_above: float | None
+    """A fraction."""
+    pairs: list[Pair]
+
+
+class Mismatch(TypedDict):
+    where: str
+    problem: str
+
+
+class Verification(TypedDict):
+    bundle: str
+    kind: str | None
+    files: int
+    figures: int
+    mismatches: list[Mismatch]
+
+
 class ReportData(TypedDict):
     schema: int
     kind: str
@@ -340,5 +419,9 @@ class ReportData(TypedDict):
     prediction: NotRequired[Prediction]
     ollama: NotRequired[OllamaInfo]
     check: NotRequired[Check]
+    diff: NotRequired[Diff]
+    verify: NotRequired[Verification]
     # Derived
     comparisons: NotRequired[list[Comparison]]
+    findings: NotRequired[list[Finding]]
+    findings_version: NotRequired[int]

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from infer_prof.experiments.profile import profile
     from infer_prof.model import Model, Session, load
     from infer_prof.report import Interrupted, Report
+    from infer_prof.report.reopen import report
     from infer_prof.runtimes.torch_matrix import Scenario
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "machine",
     "profile",
+    "report",
 ]
 
 _HOMES = {
@@ -43,6 +45,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module(f"{__name__}._core").VERSION
+    if name == "report":
+        return importlib.import_module(f"{__name__}.report")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

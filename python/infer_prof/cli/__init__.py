@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from infer_prof.cli import flags
 from infer_prof.errors import InferProfError
 
-COMMANDS = ("gemma", "profile", "bench", "check", "machine")
+COMMANDS = ("gemma", "profile", "bench", "check", "report", "machine")
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         flags.add_output(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=name)
     return parser
 
 

@@ -50,4 +50,5 @@ def execute(args: argparse.Namespace) -> str:
         terminal.show(report)
     if faults:
         raise InferProfError("\n".join(faults))
-    return report.data["status"]
+    # A saved report's status is that of the command that made it.
+    return "ok" if args.command == "report" else report.data["status"]

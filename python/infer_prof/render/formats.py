@@ -8,7 +8,13 @@ from infer_prof import files
 from infer_prof.errors import InferProfError
 from infer_prof.report import Report
 
-_MODULES = {".json": "json_file"}
+_MODULES = {
+    ".json": "json_file",
+    ".html": "html_file",
+    ".md": "markdown_file",
+    ".csv": "csv_file",
+    ".trace.json": "trace_file",
+}
 
 
 def _module_for(path: Path) -> str:

@@ -15,7 +15,7 @@ RANDOM_WEIGHTS = Text("random weights", style="bold yellow")
 
 def title(data: ReportData) -> RenderableType:
     software = data["software"]
-    return Text.assemble(
+    return widgets.Title.assemble(
         (f"infer-prof {data['kind']}", "bold cyan"),
         (f"  {joined(software['version'], (software['commit'] or '')[:12])}", "dim"),
     )

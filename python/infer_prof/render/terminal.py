@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Iterator
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.segment import Segment, Segments
 
 from infer_prof.errors import InferProfError
@@ -12,6 +12,7 @@ from infer_prof.render import widgets
 from infer_prof.render.text import printable
 from infer_prof.report import Report
 from infer_prof.report.privacy import map_strings
+from infer_prof.report.schema import ReportData
 
 
 class _Console(Console):
@@ -23,7 +24,12 @@ class _Console(Console):
 def show(report: Report, console: Console | None = None) -> None:
     """Every string is plain text to a page: control characters are spelt out, and markup is off."""
     console = console or plain_console()
-    data = map_strings(report.data, printable)
+    renderables = whole_page(map_strings(report.data, printable))
+    console.print(Segments(_trimmed(console, Group(*renderables))), end="")
+
+
+def whole_page(data: ReportData) -> list[RenderableType]:
+    """The page of the report's kind, and its warnings."""
     name = f"{__package__}.{data['kind']}"
     module = importlib.import_module(name) if data["kind"].isidentifier() and importlib.util.find_spec(name) else None
     if module is None or not hasattr(module, "page"):
@@ -32,7 +38,7 @@ def show(report: Report, console: Console | None = None) -> None:
     # Unlike settings stand beside their ratio.
     if rows := [("!", notice["message"]) for notice in data["warnings"] if notice["code"] != "unlike_settings"]:
         renderables += [widgets.heading("Warnings"), widgets.facts(rows, "bold yellow")]
-    console.print(Segments(_trimmed(console, Group(*renderables))), end="")
+    return renderables
 
 
 def _trimmed(console: Console, page: Group) -> Iterator[Segment]:

@@ -1,6 +1,7 @@
 """Figures and foreign strings as text, for every renderer."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from infer_prof.report.schema import Estimate
 ABSENT = "–"
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _BYTE_UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
+_FIGURE = re.compile(r"[<L]?([+-]?\d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?)(?: (\w+))?")
 _BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -54,6 +56,14 @@ def percent(share: float | None, decimals: int = 1, *, signed: bool = False) -> 
     if 0 < share < smallest / 2 and not signed:
         return f"<{smallest:.{decimals}%}"
     return f"{share:{'+' if signed else ''}.{decimals}%}"
+
+
+def value_of(text: str) -> float | None:
+    """The figure that a cell starts with, in seconds or bytes if it has such a unit. It is fit for sorting only."""
+    if (match := _FIGURE.match(text)) is None:
+        return None
+    scales = {unit: scale for scale, unit in (*_TIME_UNITS, *_BYTE_UNITS)}
+    return float(match[1].replace(",", "")) * scales.get(match[2], 1.0)
 
 
 def counted(count: int, noun: str) -> str:

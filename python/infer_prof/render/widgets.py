@@ -1,4 +1,7 @@
-"""The pieces that give every terminal page one look, within 80 columns."""
+"""The pieces that give every terminal page one look, within 80 columns.
+
+`document.py` reads a page's structure back from these pieces, so a page that keeps to them also has HTML and Markdown.
+"""
 
 from collections.abc import Iterable
 
@@ -9,11 +12,33 @@ from rich.text import Text
 
 KEY_WIDTH = 12
 """The most that a key of `facts` should take."""
+COMMAND_STYLE = "italic cyan"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
+class Title(Text):
+    """The first line of a page."""
+
+
+class Heading(Text):
+    title: str
+    detail: str
+
+
+class Bar(Text):
+    share: float
+
+
 def heading(title: str, detail: str = "") -> RenderableType:
-    return Text.assemble("\n", (title, "bold cyan"), (f"  {detail}" if detail else "", "dim"))
+    result = Heading("\n")
+    result.append_tokens([(title, "bold cyan"), (f"  {detail}" if detail else "", "dim")])
+    result.title, result.detail = title, detail
+    return result
+
+
+def command(line: str) -> Text:
+    """A line for a shell."""
+    return Text.assemble((line, COMMAND_STYLE))
 
 
 def note(text: str, style: str = "dim") -> RenderableType:
@@ -39,4 +64,6 @@ def facts(rows: Iterable[tuple[str, str | Text]], key_style: str = "bold") -> Ta
 
 def bar(share: float, width: int, style: str = "cyan") -> Text:
     whole, part = divmod(round(max(share, 0.0) * width * 8), 8)
-    return Text(("█" * whole + _EIGHTHS[part].strip()).ljust(width), style=style)
+    result = Bar(("█" * whole + _EIGHTHS[part].strip()).ljust(width), style=style)
+    result.share = share
+    return result

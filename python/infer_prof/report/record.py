@@ -89,6 +89,12 @@ class Report:
         name = self.model["name"] if self.model else None
         return f"<Report {self.kind!r} of {name!r}: {self.data['status']}, {len(self.runs)} runs>"
 
+    def _repr_html_(self) -> str:
+        """What Jupyter shows."""
+        from infer_prof.render import html_file
+
+        return html_file.framed(self)
+
     def _timed(self, phase: str) -> list[tuple[int, Run, Phase]]:
         if phase not in PHASES:
             raise options.unknown("phase", phase, PHASES)

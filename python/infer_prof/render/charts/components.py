@@ -1,0 +1,125 @@
+"""Where the time goes: by component for each runtime, and by layer and component."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from infer_prof.render.charts.figure import COLOURS, GREY, Chart, Json, View, axis, label, rows_axis, timed, tooltips
+from infer_prof.render.text import duration, joined, number, percent
+from infer_prof.report import breakdown
+from infer_prof.report.schema import PHASES, Phase, ReportData
+
+REST = "the rest"
+_TICKS_S = [step * 10.0**power for power in range(-9, 3) for step in (1, 3)]
+
+
+def colours(data: ReportData) -> dict[str, str]:
+    """For the components with the largest shares. More colours could not be told apart."""
+    shares: dict[str, float] = defaultdict(float)
+    for name in PHASES:
+        for _, _, phase in timed(data, name):
+            for row in breakdown.by_component(phase, {}):
+                shares[row["component"]] += row["share"]
+    return dict(zip(sorted(shares, key=lambda component: -shares[component]), COLOURS, strict=False))
+
+
+def describe(title: str, totals: dict[str, Any]) -> str:
+    """The tooltip of some spans."""
+    rates = (f"{number(totals[key])} {unit}" for key, unit in (("gb_s", "GB/s"), ("gflop_s", "GFLOP/s")) if totals[key])
+    return label(
+        title,
+        f"{duration(totals['seconds'])}, {percent(totals['share'])} of the pass",
+        joined(*rates),
+        totals["efficiency"] and f"{totals['bound']}-bound, at {percent(totals['efficiency'], 0)} of its ceiling",
+        f"includes {', '.join(totals['fused'])}" if totals.get("fused") else None,
+    )
+
+
+def stacks(data: ReportData) -> Iterator[Chart]:
+    palette = colours(data)
+    for name, detail in zip(PHASES, ("the whole prompt", "one token"), strict=True):
+        if not (runs := timed(data, name)):
+            continue
+        rows = [breakdown.by_component(phase, data["runs"][index]["fused"]) for index, _, phase in runs]
+        traces = [_band(component, colour, rows) for component, colour in palette.items()]
+        traces.append(_rest([[row for row in each if row["component"] not in palette] for each in rows]))
+        layout = {
+            "barmode": "stack",
+            "bargap": 0.3,
+            "uniformtext": {"mode": "hide", "minsize": 11},
+            "xaxis": axis("ms"),
+            "yaxis": rows_axis([title for _, title, _ in runs]),
+        }
+        view = View("", [trace for trace in traces if trace["x"]], layout, 130 + 44 * len(runs))
+        yield Chart(f"{name.capitalize()} time by component", detail, [view])
+
+
+def _band(component: str, colour: str, runs: list[list[dict[str, Any]]]) -> Json:
+    rows = {place: row for place, each in enumerate(runs) for row in each if row["component"] == component}
+    texts = [describe(component, row) for row in rows.values()]
+    return _bars(component, colour, {place: [row] for place, row in rows.items()}, texts)
+
+
+def _rest(runs: list[list[dict[str, Any]]]) -> Json:
+    groups = {place: rows for place, rows in enumerate(runs) if rows}
+    texts = [label(*(f"{row['component']}: {duration(row['seconds'])}" for row in rows)) for rows in groups.values()]
+    return _bars(REST, GREY, groups, texts)
+
+
+def _bars(name: str, colour: str, groups: dict[int, list[dict[str, Any]]], texts: list[str]) -> Json:
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": label(name),
+        "y": list(groups),
+        "x": [sum(row["seconds"] for row in rows) * 1e3 for rows in groups.values()],
+        "text": [label(percent(sum(row["share"] for row in rows), 0)) for rows in groups.values()],
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+        "marker": {"color": colour},
+        **tooltips(texts),
+    }
+
+
+def heat_map(data: ReportData) -> Iterator[Chart]:
+    views = [
+        _heat_view(joined(name, title), phase)
+        for name in reversed(PHASES)
+        for _, title, phase in timed(data, name)
+        if any(span["layer"] is not None for span in phase["spans"])
+    ]
+    yield Chart("Time by layer and component", "log scale", views)
+
+
+def _heat_view(name: str, phase: Phase) -> View:
+    spans = {(span["component"], span["layer"]): span for span in phase["spans"] if span["layer"] is not None}
+    components = list(dict.fromkeys(component for component, _ in spans))
+    layers = sorted({layer for _, layer in spans if layer is not None})
+    grid = [[spans.get((component, layer)) for layer in layers] for component in components]
+    texts = [
+        [
+            describe(f"L{span['layer']} {span['component']}", breakdown.totals([span], phase)) if span else ""
+            for span in row
+        ]
+        for row in grid
+    ]
+    trace = {
+        "type": "heatmap",
+        "x": layers,
+        "z": [[math.log10(span["seconds"]) if span and span["seconds"] > 0 else None for span in row] for row in grid],
+        "xgap": 1,
+        "ygap": 1,
+        "hoverongaps": False,
+        "colorscale": "Viridis",
+        "colorbar": {
+            "thickness": 10,
+            "outlinewidth": 0,
+            "tickvals": [math.log10(tick) for tick in _TICKS_S],
+            "ticktext": [duration(tick) for tick in _TICKS_S],
+        },
+        **tooltips(texts),
+    }
+    layout = {"xaxis": axis("layer", showgrid=False, dtick=1 + len(layers) // 16), "yaxis": rows_axis(components)}
+    return View(name, [trace], layout)

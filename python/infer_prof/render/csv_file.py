@@ -1,0 +1,94 @@
+"""Tidy CSV: one value a row, unrounded, under the same columns for every kind of report."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from infer_prof.render.text import printable
+from infer_prof.report import Report
+from infer_prof.report.schema import WORKLOAD_KEYS, ReportData, Run
+
+_COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, "phase", "layer", "item", "measure", "sample", "value", "text")
+_PLACES = ("phase", "layer")
+_NAMES = ("component", "components", "name", "stage", "code", "id", "working_set_bytes")
+"""The first of these that a record in a list has is its `item`."""
+_RUN_FIELDS = (
+    *("status", "reason", "settings", "load_s", "compile_s", "cold_ttft_s", "peak_memory_bytes"),
+    *("prompt_tokens", "new_tokens", "fused", "answer", "missing"),
+)
+# Some spreadsheets also take the full-width forms.
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+Row = dict[str, Any]
+
+
+def render(report: Report) -> bytes:
+    file = io.StringIO()
+    writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for row in _rows(report.data):
+        writer.writerow({column: _inert(cell) if isinstance(cell, str) else cell for column, cell in row.items()})
+    return file.getvalue().encode()
+
+
+def _inert(text: str) -> str:
+    """Text that a spreadsheet won't run."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _rows(data: ReportData) -> Iterator[Row]:
+    runs = data["runs"]
+    for index, run in enumerate(runs):
+        yield from _run_rows(run, runs, _of_run(runs, index))
+    sections = {key: value for key, value in data.items() if key != "runs"}
+    for key, value in sections.items():
+        is_section = isinstance(value, dict | list)
+        yield from _flattened(value, runs, {"table": key} if is_section else {"table": "report", "measure": key})
+
+
+def _of_run(runs: list[Run], index: int) -> Row:
+    run = runs[index]
+    return {"run": index, "runtime": run["label"], **{key: run["settings"].get(key) for key in WORKLOAD_KEYS}}
+
+
+def _run_rows(run: Run, runs: list[Run], place: Row) -> Iterator[Row]:
+    yield from _flattened({key: run.get(key) for key in _RUN_FIELDS}, runs, {**place, "table": "runs"})
+    for name, metric in run["metrics"].items():
+        yield from _flattened(metric or {"median": None}, runs, {**place, "table": "metrics", "item": name})
+    for name, phase in (run["phases"] or {}).items():
+        whole = {key: value for key, value in phase.items() if key != "spans"}
+        yield from _flattened(whole, runs, {**place, "table": "phases", "phase": name})
+        yield from _flattened(phase["spans"], runs, {**place, "table": "spans", "phase": name})
+
+
+def _flattened(value: Any, runs: list[Run], place: Row) -> Iterator[Row]:
+    """A row for each leaf. Its `measure` is the path of keys that leads to it."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _flattened(inner, runs, _extended(place, "measure", ".", key))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            if isinstance(inner, Mapping):
+                yield from _record_rows(dict(inner), index, runs, place)
+            else:
+                yield from _flattened(inner, runs, {**place, "sample": index})
+    elif isinstance(value, str):
+        yield {**place, "text": value}
+    else:
+        yield {**place, "value": int(value) if isinstance(value, bool) else value}
+
+
+def _record_rows(record: Row, index: int, runs: list[Run], place: Row) -> Iterator[Row]:
+    """The fields that say which record it is go into columns."""
+    place = place | {key: record.pop(key) for key in _PLACES if key in record}
+    if record.get("run") in range(len(runs)):
+        place |= _of_run(runs, record.pop("run"))
+    key = next((key for key in _NAMES if key in record), None)
+    name = index if key is None else record.pop(key)
+    yield from _flattened(record, runs, _extended(place, "item", "/", "+".join(name) if type(name) is list else name))
+
+
+def _extended(place: Row, column: str, separator: str, name: object) -> Row:
+    return {**place, column: f"{place[column]}{separator}{name}" if column in place else str(name)}

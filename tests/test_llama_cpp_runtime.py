@@ -1,7 +1,9 @@
 import random
+import shutil
 import sys
 
 import infer_prof
+import psutil
 import pytest
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from support import runtimes, tiny
@@ -92,6 +94,14 @@ def test_settings_are_those_in_effect(tiny_llama_gguf):
             assert (llama_cpp.llama_n_threads(context), llama_cpp.llama_n_threads_batch(context)) == (3, 3)
             assert llama_cpp.llama_n_ubatch(context) == 32
         assert (facts.settings["flash_attn"], facts.device, facts.weights) == (flash_attn, "cpu", "f32")
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="psutil lists no maps on macOS")
+@pytest.mark.parametrize("mmap", [True, False])
+def test_weights_are_mapped_or_read(mmap, tiny_llama_gguf, tmp_path):
+    file = shutil.copy(tiny_llama_gguf, tmp_path)
+    with driven(f"llama.cpp:mmap={mmap}", file):
+        assert any(region.path == file for region in psutil.Process().memory_maps()) == mmap
 
 
 def test_smollm2_beside_native(smollm2, smollm2_gguf):

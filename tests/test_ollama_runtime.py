@@ -59,8 +59,7 @@ class TestRealServer:
         rates = []
         for _ in range(4):
             answer = httpx.post(f"{ollama.url}/api/generate", json=body, timeout=120, trust_env=False).json()
-            computed = answer["prompt_eval_count"]
-            rates.append(computed / answer["prompt_eval_duration"] * 1e9)
+            rates.append(answer["prompt_eval_count"] / answer["prompt_eval_duration"] * 1e9)
         inflated = max(rates[1:])
         assert inflated > 8 * rates[0], "the server no longer caches prompts, so this test shows nothing"
 

@@ -132,6 +132,13 @@ def test_user_scenarios(tiny_llama):
     assert torch.get_num_threads() == threads
 
 
+def test_a_cache_that_generation_settings_ask_for_has_room_after_a_depth(tiny_llama):
+    require("torch")
+    scenario = Scenario("s", device="cpu", generation={"cache_implementation": "static"})
+    with driven(scenario, tiny_llama, d=4) as driver:
+        assert (driver.run().new_tokens, driver.facts.settings["cache"]) == (4, "static")
+
+
 def test_without_a_cache_every_step_runs_the_whole_sequence(tiny_llama):
     require("torch")
     with driven(Scenario("s", device="cpu", use_cache=False), tiny_llama, p=8, n=3) as driver:

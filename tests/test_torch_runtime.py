@@ -6,6 +6,7 @@ import sys
 import time
 
 import infer_prof
+import psutil
 import pytest
 from infer_prof import Scenario
 from infer_prof.runtimes.prompts import Prompts
@@ -133,6 +134,18 @@ def test_families_that_the_engine_lacks_run_from_a_config_alone(config, expected
     assert components(sample.laps[1], 1) == expected
 
 
+def test_random_weights_follow_the_seed_and_fill_large_matrices(tmp_path, torch):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"vocab_size": 10_000}))
+    heads = []
+    for seed in (1, 1, 2):
+        with driven(CPU, tmp_path, random_weights=True, seed=seed) as driver:
+            heads.append(driver.runtime._model.lm_head.weight)
+    assert torch.equal(heads[0], heads[1])
+    assert not torch.equal(heads[0], heads[2])
+    assert len(heads[0].unique(dim=0)) == 10_000
+    assert ((heads[0].std(dim=1) - 0.02).abs() < 0.01).all()
+
+
 def test_the_sdpa_kernel_in_use_is_recorded(tiny_gemma4, torch):
     for attn, kernel, op in [
         ("sdpa", "flash", "aten::_scaled_dot_product_flash_attention_for_cpu"),
@@ -192,6 +205,14 @@ def test_a_missing_library_names_the_extra(tiny_llama, monkeypatch):
     monkeypatch.delattr("infer_prof.runtimes.torch_support", raising=False)
     with pytest.raises(Unavailable, match=r"infer-prof\[torch\]"), driven(CPU, tiny_llama):
         pass
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's resident sizes")
+def test_loading_makes_the_weights_resident(smollm2):
+    weights = (smollm2 / "model.safetensors").resolve()
+    with driven(CPU, smollm2):
+        regions = [region for region in psutil.Process().memory_maps() if region.path == str(weights)]
+    assert sum(region.rss for region in regions) >= 0.99 * weights.stat().st_size
 
 
 def test_smollm2_answers(smollm2):

@@ -77,10 +77,13 @@ def greedy(reference, ids, new_tokens):
     """Without a cache or `generate`."""
     import torch
 
-    ids = list(ids)
+    ids, threads = list(ids), torch.get_num_threads()
+    # On a busy machine, threads that wait for each other make a tiny model a hundred times slower.
+    torch.set_num_threads(1)
     with torch.no_grad():
         for _ in range(new_tokens):
             ids.append(int(reference(torch.tensor([ids])).logits[0, -1].argmax()))
+    torch.set_num_threads(threads)
     return ids[-new_tokens:]
 
 

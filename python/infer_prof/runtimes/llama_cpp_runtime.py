@@ -33,6 +33,7 @@ class LlamaCppOptions:
     batch_size: int = 512
     flash_attn: bool | None = None
     kv_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] = "f16"
+    mmap: bool = True
 
     def __post_init__(self) -> None:
         if not 1 <= self.batch_size <= 1 << 20:
@@ -93,6 +94,8 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
 
         parameters = self._api.llama_model_default_params()
         parameters.n_gpu_layers = self.options.gpu_layers
+        if not self.options.mmap:
+            parameters.load_mode = self._api.LLAMA_LOAD_MODE_NONE
         # With no device at all, since llama.cpp otherwise sends large batches to a GPU that holds no layer.
         no_devices = (ctypes.c_void_p * 1)()
         if not self._gpus:
@@ -202,6 +205,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
             settings={
                 "flash_attn": self._flash_attn,
                 "batch_size": self.options.batch_size,
+                "mmap": self.options.mmap,
                 "gpu_layers": gpu_layers,
                 "gpus": [gpu.name for gpu in self._gpus],
                 "build": self._api.llama_print_system_info().decode().strip(" |"),

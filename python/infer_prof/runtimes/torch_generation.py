@@ -133,6 +133,8 @@ class Generator:
         settings = self._settings | {"max_new_tokens": 1, "return_dict_in_generate": True}
         if cache is not None:
             settings["cache"] = cache
+        elif settings.get("cache_implementation"):
+            settings["max_cache_len"] = self._workload.context_tokens
         # The one new token is picked but never fed.
         return self._model.generate(context, attention_mask=torch.ones_like(context), **settings).cache
 

@@ -1,11 +1,13 @@
 """Loads a causal model into transformers, as the options say or not at all."""
 
+import mmap
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from infer_prof.errors import ModelError
@@ -22,6 +24,25 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."
 
 
+class _RepeatedDraws(TorchFunctionMode):
+    """Fills a large tensor with copies of one draw, since torch draws on one thread and a model would take minutes."""
+
+    # A prime, so that rows differ.
+    _BLOCK = 100_003
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        tensor = kwargs["tensor"] if function in (torch.nn.init.normal_, torch.nn.init.kaiming_uniform_) else None
+        if tensor is None or tensor.numel() <= self._BLOCK or not tensor.is_contiguous():
+            return function(*args, **kwargs)
+        # Whole rows, since their length sets the spread.
+        function(**kwargs | {"tensor": tensor.detach()[: self._BLOCK // tensor[0].numel() + 1]})
+        first, *others = tensor.detach().view(-1).split(self._BLOCK)
+        for block in others:
+            block.copy_(first[: len(block)])
+        return tensor
+
+
 class Loader:
     def __init__(self, source: TransformersSource, dtype: str | None, random_weights: bool) -> None:
         """Reads the config, and fetches the weights without loading them."""
@@ -34,7 +55,8 @@ class Loader:
         self.config: Any = AutoConfig.for_model(model_type, **settings)
         stored: Any = self.config.dtype or self.config.get_text_config().dtype or torch.float32
         self._renames = None
-        if model_type == "gemma4":
+        self.quantisation: str | None = (settings.get("quantization_config") or {}).get("quant_method")
+        if model_type == "gemma4" and not self.quantisation:
             # The text model alone, as in every other runtime: the towers would only take memory.
             self.config, self._renames = self.config.text_config, {r"^model\.language_model\.": "model."}
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -54,7 +76,8 @@ class Loader:
     def _maps_table(self, device: torch.device) -> bool:
         """Gemma 4's per-layer table is half of the model and a token reads one row, so it stays in its file."""
         has_table = self.config.model_type == "gemma4_text" and self.config.hidden_size_per_layer_input
-        return bool(has_table and self._folder and device.type == "cpu" and self.dtype in (self._stored, torch.float32))
+        is_plain = self._folder and not self.quantisation
+        return bool(has_table and is_plain and device.type == "cpu" and self.dtype in (self._stored, torch.float32))
 
     def load(self, options: TorchOptions, device: torch.device, seed: int) -> Any:
         attention = "sdpa" if (options.attn or "").startswith("sdpa") else options.attn
@@ -74,7 +97,7 @@ class Loader:
         return model
 
     def _draw(self, attention: str | None, device: torch.device, seed: int) -> Any:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device, _RepeatedDraws():
             torch.manual_seed(seed)
             return AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 self.config, dtype=self.dtype, attn_implementation=attention
@@ -98,11 +121,12 @@ class Loader:
             raise ModelError(f"{self._name} lacks the tensor {name}. {_REMEDY}")
         for name, *_ in sorted(found["mismatched_keys"]):
             raise ModelError(f"The tensor {name} of {self._name} has another shape than its config says. {_REMEDY}")
-        if device.type == "cpu":
-            # Mapped weights would be paged in during the first token, and may be misaligned for the kernels.
+        if device.type == "cpu" and not self.quantisation:
             for name, parameter in model.named_parameters():
                 if not (mapped and _PLE_TABLE in name):
-                    parameter.data = parameter.data.to(self.dtype if mapped else parameter.dtype, copy=True)
+                    parameter.data = parameter.data.to(self.dtype if mapped else parameter.dtype)
+                    # Mapped weights would otherwise be paged in during the first token.
+                    parameter.data.reshape(-1)[:: mmap.PAGESIZE // parameter.element_size()].clone()
         if mapped and self.dtype != self._stored:
             table = getattr(model.model, _PLE_TABLE)
             table.forward = partial(_widened_rows, table)

@@ -106,6 +106,8 @@ class TorchRuntime(Runtime[TorchOptions]):
         self._generator = self._new_generator(self._model, self.options, workload)
 
     def run(self, request: Request) -> Sample:
+        import torch
+
         assert self._generator is not None
         source = self._source
         ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda text: source.tokenizer.encode(text))
@@ -114,7 +116,10 @@ class TorchRuntime(Runtime[TorchOptions]):
         if self.options.compile and self._generator.compile_s is None:
             self._generator.compile(ids)
         if self._sampler is None:
-            return self._generator.sample(ids, request.instrumented)
+            sample = self._generator.sample(ids, request.instrumented)
+            if self._device.type == "mps":
+                sample.figures["gpu_memory_bytes"] = torch.mps.driver_allocated_memory()
+            return sample
         with self._sampler.sampling() as figures:
             sample = self._generator.sample(ids, request.instrumented)
         sample.figures |= figures
@@ -144,12 +149,14 @@ class TorchRuntime(Runtime[TorchOptions]):
 
         generator, options = self._generator, self.options
         seen = generator and generator.seen
-        dtype = next(name for name, dtype in torch_model.DTYPES.items() if dtype == self._loader.dtype)
+        dtype = next((name for name, dtype in torch_model.DTYPES.items() if dtype == self._model.dtype), None)
+        quantisation = None if self.setup.random_weights else self._loader.quantisation
+        cache = "static" if options.compile else options.generation.get("cache_implementation", "dynamic")
         settings = {
             "attn": options.attn or self._model.config._attn_implementation,
             "sdpa_kernels": (seen and seen.sdpa_kernels) or None,
             "compile": options.compile,
-            "cache": "static" if options.compile else "dynamic" if options.use_cache else None,
+            "cache": cache if options.use_cache else None,
             "kernelized": torch_model.kernelized(self._model),
             "compile_options": _json_value(dict(options.compile_options)),
             "generation": _json_value(dict(options.generation)),
@@ -164,7 +171,7 @@ class TorchRuntime(Runtime[TorchOptions]):
         return Facts(
             version=libraries["torch"],
             device=self._device.type,
-            weights=dtype,
+            weights=quantisation or dtype,
             threads=torch.get_num_threads(),
             kv_type=dtype if options.use_cache else None,
             skips_shared_layers=seen.skips_shared_layers if seen else None,

@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from infer_prof.errors import InferProfError, ModelError, UnsupportedModelError
     from infer_prof.experiments.bench import bench
     from infer_prof.experiments.check import check
+    from infer_prof.experiments.diff import diff
     from infer_prof.experiments.gemma import gemma
     from infer_prof.experiments.machine import machine
     from infer_prof.experiments.profile import profile
+    from infer_prof.experiments.verify import verify
     from infer_prof.model import Model, Session, load
     from infer_prof.report import Interrupted, Report
     from infer_prof.report.reopen import report
@@ -26,18 +28,23 @@ __all__ = [
     "UnsupportedModelError",
     "bench",
     "check",
+    "diff",
     "gemma",
     "load",
     "machine",
     "profile",
     "report",
+    "verify",
 ]
 
 _HOMES = {
     **dict.fromkeys(("InferProfError", "ModelError", "UnsupportedModelError"), "errors"),
     **dict.fromkeys(("Model", "Session", "load"), "model"),
     **dict.fromkeys(("Interrupted", "Report"), "report"),
-    **{command: f"experiments.{command}" for command in ("bench", "check", "gemma", "machine", "profile")},
+    **{
+        command: f"experiments.{command}"
+        for command in ("bench", "check", "diff", "gemma", "machine", "profile", "verify")
+    },
     "Scenario": "runtimes.torch_matrix",
 }
 

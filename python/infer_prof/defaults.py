@@ -4,4 +4,5 @@ PROMPT_TOKENS = 256
 NEW_TOKENS = 16
 REPEAT = 5
 WARMUP = 1
+NOISE_PERCENT = 10.0
 QUESTION = "The capital of France is"

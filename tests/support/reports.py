@@ -6,8 +6,8 @@ from infer_prof.render import terminal
 
 
 def codes(report):
-    """Without the one that depends on what else this machine is doing."""
-    return {notice["code"] for notice in report.warnings} - {"busy_machine"}
+    """Without those that depend on what else this machine is doing, or that every quick test would get."""
+    return {notice["code"] for notice in report.warnings} - {"busy_machine", "swapping", "few_samples"}
 
 
 def message(report, code):

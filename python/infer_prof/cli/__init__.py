@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from infer_prof.cli import flags
 from infer_prof.errors import InferProfError
 
-COMMANDS = ("gemma", "profile", "bench", "check", "report", "machine")
+COMMANDS = ("gemma", "profile", "bench", "check", "report", "diff", "verify", "machine")
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 
 from infer_prof.experiments import record
-from infer_prof.render.text import counted, percent
+from infer_prof.render.text import counted, percent, size
 from infer_prof.report import names
 from infer_prof.report.metrics import PHASE_METRICS
 from infer_prof.report.schema import ReportData, Run
@@ -13,6 +13,9 @@ _NOISY_SPREAD = 0.10
 _DRIFT = 0.10
 _QUIET_CPU_SHARE = 0.8
 _MANY_MAJOR_FAULTS = 16
+_ENOUGH_REPEATS = 3
+# An idle system moves a few pages now and then.
+_MUCH_SWAPPING_BYTES = 4 << 20
 
 
 def of_threads(data: ReportData, counts: Iterable[int]) -> None:
@@ -38,6 +41,10 @@ def of_runs(data: ReportData) -> None:
     """Needs the report summarised."""
     runs = data["runs"]
     of_threads(data, (run["settings"]["threads"] for run in runs))
+    fewest = min((len(run["repeats"]) for run in runs if run["repeats"]), default=_ENOUGH_REPEATS)
+    if fewest < _ENOUGH_REPEATS:
+        message = f"The figures rest on {counted(fewest, 'repeat')}, too few to show noise. Use --repeat 5 or more."
+        record.warn(data, "few_samples", message)
     for index, run in enumerate(runs):
         if run["status"] == "ok":
             for code, message in (*_of_counts(run), *_of_steadiness(run)):
@@ -105,6 +112,13 @@ def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
             noisy.append(f"{percent(spread, 0)} in {phase}")
     if noisy:
         yield "noisy", f"time varies by {' and '.join(noisy)}. Close other programs or raise --repeat."
+    swapped = run["metrics"].get("swapped_bytes")
+    if swapped and swapped["mean"] > _MUCH_SWAPPING_BYTES:
+        yield (
+            "swapping",
+            f"this machine swapped {size(swapped['mean'])} a request, so memory is short. Close other programs, or "
+            "use a smaller weight type, batch or context.",
+        )
     faults = run["metrics"].get("major_faults")
     if faults and faults["median"] > _MANY_MAJOR_FAULTS:
         yield (

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from infer_prof import _core, host
-from infer_prof.experiments import record
+from infer_prof.experiments import findings, record
 from infer_prof.render.text import counted, percent
 from infer_prof.report import breakdown, floors, names, summary
 from infer_prof.report.schema import Ceilings, Machine, ReportData
@@ -86,6 +86,10 @@ def measure(data: ReportData, progress: record.Progress) -> None:
         for phase in (run["phases"] or {}).values():
             if phase["working_set_bytes"] and run["settings"]["device"] == "cpu":
                 working_sets.setdefault(run["settings"]["threads"], []).append(phase["working_set_bytes"])
+    # To predict what the idle cores would give.
+    is_profiled = any(run["phases"] and run["runtime"] == "native" for run in data["runs"])
+    if is_profiled and (most := findings.most_threads(machine)) > (used := max(working_sets)):
+        working_sets[most] = working_sets[used]
 
     def probe_all() -> list[str]:
         for threads, sizes in working_sets.items():

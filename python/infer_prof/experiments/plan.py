@@ -72,6 +72,7 @@ class Plan:
     def describe(self) -> dict[str, Any]:
         """The report's `settings`."""
         return {
+            "model": self.setup.model,
             "runtimes": [spec.label for spec in self.specs],
             "workloads": [asdict(workload) for workload in self.workloads],
             "prompt": self.text,

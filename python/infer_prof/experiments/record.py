@@ -7,9 +7,11 @@ from datetime import datetime, timezone
 from typing import Any, TypeAlias
 
 from infer_prof import _core
-from infer_prof.experiments import hardware
+from infer_prof.experiments import findings, hardware
 from infer_prof.report import Report, privacy, summary
 from infer_prof.report.schema import SCHEMA, ReportData
+
+_LIBRARIES = ("httpx", "huggingface-hub", "jinja2", "numpy", "psutil", "pydantic", "rich", "tokenizers")
 
 Progress: TypeAlias = Callable[[str], object]
 """Called with a short line of text whenever a new step starts, and never while the clock runs."""
@@ -29,7 +31,7 @@ def begin(kind: str, settings: dict[str, Any], threads: int) -> ReportData:
             "version": _core.VERSION,
             "commit": _core.COMMIT,
             "python": platform.python_version(),
-            "libraries": {name: importlib.metadata.version(name) for name in ("numpy", "tokenizers", "httpx")},
+            "libraries": {name: importlib.metadata.version(name) for name in _LIBRARIES},
         },
         "settings": settings,
         "machine": hardware.describe(threads),
@@ -47,4 +49,5 @@ def warn(data: ReportData, code: str, message: str, run: int | None = None) -> N
 def finish(data: ReportData) -> Report:
     scrubbed = privacy.scrub(data)
     summary.summarise(scrubbed)
+    findings.add(scrubbed)
     return Report(scrubbed)

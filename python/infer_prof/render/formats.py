@@ -10,6 +10,7 @@ from infer_prof.report import Report
 
 _MODULES = {
     ".json": "json_file",
+    ".zip": "zip_file",
     ".html": "html_file",
     ".md": "markdown_file",
     ".csv": "csv_file",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from infer_prof.render import components, overview, speed, verdict, widgets
+from infer_prof.render import components, findings, overview, speed, verdict, widgets
 from infer_prof.render.text import ABSENT, counted, duration, number, percent, size
 from infer_prof.report import names
 from infer_prof.report.schema import OllamaInfo, Prediction, ReportData
@@ -43,6 +43,7 @@ def page(data: ReportData) -> Iterator[RenderableType]:
         yield from _prediction(data["prediction"])
     yield from _others(data, data["ollama"])
     yield from verdict.section(data)
+    yield from findings.section(data)
 
 
 def _parts(data: ReportData) -> Iterator[RenderableType]:

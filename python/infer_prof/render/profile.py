@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from infer_prof.render import components, overview, speed, verdict, widgets
+from infer_prof.render import components, findings, overview, speed, verdict, widgets
 from infer_prof.report import names
 from infer_prof.report.schema import ReportData
 
@@ -25,3 +25,4 @@ def page(data: ReportData) -> Iterator[RenderableType]:
     for indices in points.values():
         yield from components.section(data, indices)
     yield from verdict.section(data)
+    yield from findings.section(data)

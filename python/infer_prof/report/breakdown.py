@@ -6,6 +6,9 @@ from typing import Any
 
 from infer_prof.report.schema import ModelInfo, Phase, Span
 
+PRODUCTS = frozenset(("qkv_proj", "o_proj", "ffn_gate_up", "ffn_down", "ple", "lm_head"))
+"""The components that multiply by weights."""
+
 
 def _known_sum(values: Iterable[float | None]) -> float | None:
     """None unless every value is known."""
@@ -16,6 +19,11 @@ def _known_sum(values: Iterable[float | None]) -> float | None:
 def floor_of(spans: Sequence[Span]) -> float | None:
     """None if any span does work that has no floor."""
     return _known_sum(span["floor_s"] for span in spans if span["flops"] != 0 or span["bytes"] != 0) or None
+
+
+def samples_of(spans: Sequence[Span], phase: Phase) -> list[float]:
+    """Their time together, in each repeat."""
+    return [sum(span["samples"][repeat] for span in spans) for repeat in range(len(phase["samples"]))]
 
 
 def totals(spans: Sequence[Span], phase: Phase) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infer_prof.report import stats
+from infer_prof.report import breakdown, stats
 from infer_prof.report.schema import PHASES, Comparison, Difference, Estimate, Phase, Run
 
 _COMPARED_METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s")
@@ -16,6 +16,7 @@ _SHARED_SETTINGS = {
     "hidden_size": "the model's hidden size",
     "architecture": "architecture",
 }
+SHARED_KEYS = frozenset(_SHARED_SETTINGS)
 # Not knowing these makes a ratio doubtful. Most runtimes have nothing to say about the others.
 _VITAL_SETTINGS = ("weights", "device", "threads_used")
 
@@ -34,7 +35,7 @@ def compare(runs: list[Run]) -> list[Comparison]:
                 "run": index,
                 "baseline": first,
                 "ratios": {name: _ratio(run, baseline, name) for name in _COMPARED_METRICS},
-                "unlike": list(_unlike(run, baseline)),
+                "unlike": list(unlike(run, baseline)),
                 "differences": {
                     phase: _differences(ours[phase], theirs[phase], fused)
                     for phase in PHASES
@@ -50,7 +51,7 @@ def _ratio(run: Run, baseline: Run, name: str) -> Estimate | None:
     return stats.ratio(ours["samples"], theirs["samples"]) if ours and theirs else None
 
 
-def _unlike(run: Run, baseline: Run) -> Iterator[str]:
+def unlike(run: Run, baseline: Run) -> Iterator[str]:
     def setting(side: Run, key: str) -> str | None:
         value = side["settings"].get(key)
         if isinstance(value, bool):
@@ -70,22 +71,23 @@ def _unlike(run: Run, baseline: Run) -> Iterator[str]:
             yield f"{title} ({count} against {other})"
 
 
-def _differences(ours: Phase, theirs: Phase, fused: list[tuple[str, str]]) -> list[Difference]:
+def component_groups(ours: Phase, theirs: Phase, fused: list[tuple[str, str]]) -> list[list[str]]:
     present = dict.fromkeys(span["component"] for phase in (theirs, ours) for span in phase["spans"])
     # What one side times in one lap must be summed on the other side too, or it would pass for a difference.
     groups = [{name} for name in present]
     for pair in map(set, fused):
         groups = [group for group in groups if not group & pair] + [pair.union(*(g for g in groups if g & pair))]
+    return [names for group in groups if (names := [name for name in present if name in group])]
 
-    def samples(phase: Phase, group: set[str]) -> list[float]:
-        spans = [span for span in phase["spans"] if span["component"] in group]
-        return [sum(span["samples"][repeat] for span in spans) for repeat in range(len(phase["samples"]))]
+
+def _differences(ours: Phase, theirs: Phase, fused: list[tuple[str, str]]) -> list[Difference]:
+    def samples(phase: Phase, names: list[str]) -> list[float]:
+        return breakdown.samples_of([span for span in phase["spans"] if span["component"] in names], phase)
 
     gap_s = ours["seconds"] - theirs["seconds"]
     differences: list[Difference] = []
-    for group in groups:
-        if names := [name for name in present if name in group]:
-            seconds = stats.difference(samples(ours, group), samples(theirs, group))
-            share = seconds["value"] / gap_s if gap_s else None
-            differences.append({"components": names, "seconds": seconds, "share": share})
+    for names in component_groups(ours, theirs, fused):
+        seconds = stats.difference(samples(ours, names), samples(theirs, names))
+        share = seconds["value"] / gap_s if gap_s else None
+        differences.append({"components": names, "seconds": seconds, "share": share})
     return sorted(differences, key=lambda difference: -abs(difference["seconds"]["value"]))

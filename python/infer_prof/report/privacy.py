@@ -16,7 +16,7 @@ _MIN_SECRET_LENGTH = 8
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^\s?]+)\?[^\s,'\"]+")
 _ANY_HOME = re.compile(r"(?<![\w.])(/home/|/Users/|[A-Za-z]:\\Users\\)[^/\\\s,'\"]+")
-_ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])[/~][^\s,'\"]+")
+_PATH = re.compile(r"(?<![\w.:/])(?:[/~]|\.\.?/)[^\s,'\"]+")
 
 
 def map_strings(value: T, change: Callable[[str], str]) -> T:
@@ -54,6 +54,6 @@ def scrub(value: T) -> T:
         if len(home) > 1:
             text = re.sub(rf"(?<![\w.]){re.escape(home)}(?![\w-])", "~", text)
         text = _ANY_HOME.sub("~", text)
-        return _ABSOLUTE_PATH.sub(without_user, text) if user else text
+        return _PATH.sub(without_user, text) if user else text
 
     return map_strings(value, clean)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from infer_prof import files, options
-from infer_prof.errors import InferProfError
 from infer_prof.report import breakdown
-from infer_prof.report.schema import PHASES, SCHEMA, Machine, ModelInfo, Notice, Phase, ReportData, Run
+from infer_prof.report.schema import PHASES, Finding, Machine, ModelInfo, Notice, Phase, ReportData, Run
 
 
 class Report:
@@ -38,6 +36,11 @@ class Report:
     @property
     def warnings(self) -> list[Notice]:
         return self.data["warnings"]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to try next, the most promising first. Empty if no run has components."""
+        return self.data.get("findings", [])
 
     def components(self, phase: str = "decode") -> list[dict[str, Any]]:
         """One record for each component of each run, summed over the layers, the slowest first."""
@@ -69,21 +72,12 @@ class Report:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Report:
-        """Reads a report that was saved as JSON."""
-        remedy = "Give a file that was written with -o FILE.json."
-        try:
-            data = json.loads(files.read_text(Path(path)))
-        except (ValueError, RecursionError) as error:
-            raise InferProfError(f"{path} is not JSON ({error}). {remedy}") from None
-        if not isinstance(data, dict) or type(data.get("schema")) is not int:
-            raise InferProfError(f"{path} is not an infer-prof report. {remedy}")
-        if data["schema"] > SCHEMA:
-            raise InferProfError(
-                f"{path} has schema {data['schema']}, and this version reads up to {SCHEMA}. Upgrade infer-prof."
-            )
-        if absent := sorted(ReportData.__required_keys__ - data.keys()):
-            raise InferProfError(f"{path} is not a whole report: it lacks {', '.join(absent)}. {remedy}")
-        return cls(cast(ReportData, data))
+        """Reads a report that was saved as JSON or as a bundle, zipped or not."""
+        from infer_prof.report import bundle, validation
+
+        file, name = Path(path), str(path)
+        data = bundle.load(file) if bundle.is_bundle(file) else validation.parse_json(files.read_text(file), name)
+        return cls(validation.whole(data, name))
 
     def __repr__(self) -> str:
         name = self.model["name"] if self.model else None

@@ -1,6 +1,7 @@
 """The shape of a report, which is plain JSON. `docs/report-format.md` describes it for readers.
 
-Fields under "Derived" are written by `summary.summarise`, from the raw fields alone.
+Fields under "Derived" are written by `summary.summarise` and `findings.add`, from the raw fields alone.
+`docs/report.schema.json` is generated from these types: see `validation.json_schema`.
 """
 
 from typing import Any, Literal
@@ -351,9 +352,13 @@ class Change(TypedDict):
     scope: Literal["metric", "component", "layer"]
     phase: str | None
     name: str
+    peer_group: str | None
+    """Parts of one group do like work, so that the machine's drift moves them together."""
     old_samples: list[float]
     new_samples: list[float]
     # Derived
+    share: NotRequired[float | None]
+    """Of its pass, or of all layers, on the side where that is larger. None for a metric."""
     old_s: NotRequired[float]
     new_s: NotRequired[float]
     change: NotRequired[Estimate]
@@ -387,6 +392,8 @@ class Diff(TypedDict):
     fail_above: float | None
     """A fraction."""
     pairs: list[Pair]
+    broken: list[str]
+    """Runs that succeeded in the old report and failed in the new."""
 
 
 class Mismatch(TypedDict):

@@ -10,6 +10,8 @@ import numpy as np
 from infer_prof.report.schema import Estimate, Metric
 
 CONFIDENCE = 0.95
+# Beyond this, Student's distribution is as good as normal.
+_MANY_FREEDOMS = 200
 
 
 def describe(samples: Sequence[float]) -> Metric:
@@ -40,12 +42,12 @@ def _t_coverage(angle: float, freedom: int) -> float:
 
 
 @functools.cache
-def t_critical(freedom: int) -> float:
+def t_critical(freedom: int, confidence: float = CONFIDENCE) -> float:
     """Student's two-sided critical value. It is all that we would use of SciPy, which is slow to install and import."""
     low, high = 0.0, math.pi / 2
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (middle, high) if _t_coverage(middle, freedom) < CONFIDENCE else (low, middle)
+        low, high = (middle, high) if _t_coverage(middle, freedom) < confidence else (low, middle)
     return math.sqrt(freedom) * math.tan(high)
 
 
@@ -59,6 +61,34 @@ def difference(new: Sequence[float], old: Sequence[float]) -> Estimate:
     if variance:
         freedom = 1 / ((new_var / variance) ** 2 / (len(new) - 1) + (old_var / variance) ** 2 / (len(old) - 1))
         margin = t_critical(max(int(freedom + 1e-9), 1)) * math.sqrt(variance)
+    return {"value": value, "low": value - margin, "high": value + margin}
+
+
+def _trimmed(samples: Sequence[float]) -> list[float]:
+    """Sorted, without a fifth at each end."""
+    cut = len(samples) // 5
+    return sorted(samples)[cut : len(samples) - cut]
+
+
+def trimmed_mean(samples: Sequence[float]) -> float:
+    return statistics.fmean(_trimmed(samples))
+
+
+def trimmed_difference(new: Sequence[float], old: Sequence[float], extra_std: float, confidence: float) -> Estimate:
+    """Yuen's form of `difference`, which one stalled request can't widen, with a known further spread added."""
+    value = trimmed_mean(new) - trimmed_mean(old)
+    if min(len(new), len(old)) < 2:
+        return {"value": value, "low": None, "high": None}
+    sides = []
+    for samples in (new, old):
+        kept = _trimmed(samples)
+        spread = float(np.var(np.clip(samples, kept[0], kept[-1]))) * len(samples)
+        sides.append((spread / (len(kept) * (len(kept) - 1)), len(kept) - 1))
+    variance, margin = extra_std**2 + sum(variance for variance, _ in sides), 0.0
+    if variance:
+        doubt = sum((part / variance) ** 2 / freedom for part, freedom in sides)
+        freedom = int(1 / max(doubt, 1 / _MANY_FREEDOMS) + 1e-9)
+        margin = t_critical(max(freedom, 1), confidence) * math.sqrt(variance)
     return {"value": value, "low": value - margin, "high": value + margin}
 
 

@@ -1,9 +1,24 @@
 """Works out every derived field of a report from its raw ones."""
 
+import copy
 import statistics
+from collections.abc import Iterable
+from typing import Any
 
-from infer_prof.report import breakdown, comparison, floors, metrics, stats
-from infer_prof.report.schema import Ceilings, Machine, Metric, Phase, ReportData, Run
+from infer_prof.report import breakdown, changes, comparison, floors, metrics, stats
+from infer_prof.report.schema import (
+    Ceilings,
+    Change,
+    KvSharing,
+    Machine,
+    Metric,
+    Part,
+    Phase,
+    Prediction,
+    ReportData,
+    Run,
+    Span,
+)
 
 
 def summarise(data: ReportData) -> None:
@@ -19,6 +34,32 @@ def summarise(data: ReportData) -> None:
         prediction["latency_s"] = statistics.median(prediction["samples"])
         prediction["queries_s"] = 1 / prediction["latency_s"]
         prediction["layer_mean_s"] = statistics.median(prediction["layer_samples"]) / layers
+    if diff := data.get("diff"):
+        changes.judge(diff)
+        data["status"] = "failed" if changes.has_failed(diff) else "ok"
+
+
+def raw(data: ReportData) -> ReportData:
+    """A copy without the derived fields. In the types below, those are the optional ones."""
+    data = copy.deepcopy(data)
+    phases = [phase for run in data["runs"] for phase in (run["phases"] or {}).values()]
+    pairs = data["diff"]["pairs"] if "diff" in data else []
+    holders: list[tuple[Iterable[str], Iterable[Any]]] = [
+        (("comparisons", "findings"), [data]),
+        (Machine.__optional_keys__, [data["machine"]]),
+        (Run.__optional_keys__, data["runs"]),
+        (Phase.__optional_keys__, phases),
+        (Span.__optional_keys__, [span for phase in phases for span in phase["spans"]]),
+        (Part.__optional_keys__, data.get("parts", [])),
+        (KvSharing.__optional_keys__, [data.get("kv_sharing") or {}]),
+        (Prediction.__optional_keys__, [data.get("prediction", {})]),
+        (Change.__optional_keys__, [change for pair in pairs for change in pair["changes"]]),
+    ]
+    for keys, items in holders:
+        for item in items:
+            for key in keys:
+                item.pop(key, None)
+    return data
 
 
 def _machine(machine: Machine) -> None:

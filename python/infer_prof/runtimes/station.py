@@ -1,6 +1,7 @@
 """Drives one runtime in this process, and adds what every runtime needs: load time, page faults, peak memory."""
 
 import math
+import mmap
 import re
 import sys
 import time
@@ -27,6 +28,7 @@ from infer_prof.runtimes.protocol import (
 
 LESS_MEMORY = "Use a smaller model, weight type, batch or context."
 _MAX_REASON_LENGTH = 600
+_VMSTAT = Path("/proc/vmstat")
 
 
 class Failure(Exception):
@@ -103,6 +105,17 @@ def _page_faults() -> dict[str, int]:
     return {"major_faults": usage.ru_majflt, "minor_faults": usage.ru_minflt}
 
 
+def _swapped() -> dict[str, int]:
+    """Of the whole machine, so a server's too. Only Linux counts swapping apart from the reading of files."""
+    if sys.platform != "linux":
+        return {}
+    try:
+        pages = re.findall(r"^pswp(?:in|out) (\d+)", _VMSTAT.read_text(), re.MULTILINE)
+    except OSError:
+        return {}
+    return {"swapped_bytes": sum(map(int, pages)) * mmap.PAGESIZE} if pages else {}
+
+
 class Needs(NamedTuple):
     memory_bytes: int
     fits_device: bool
@@ -152,9 +165,10 @@ class Station:
 
     def run(self, request: Request) -> Sample:
         with _as_failure():
-            before = {} if self.runtime.is_server else _page_faults()
+            before = _swapped() | ({} if self.runtime.is_server else _page_faults())
             sample = self.runtime.run(request)
-            sample.figures |= {name: count - before[name] for name, count in _page_faults().items() if name in before}
+            after = _page_faults() | _swapped()
+            sample.figures |= {name: count - before[name] for name, count in after.items() if name in before}
             sample.figures = {name: value for name, value in sample.figures.items() if math.isfinite(value)}
             self._peak.read_bytes()
             if not sample.arrivals_s or not sample.new_tokens:

@@ -1,0 +1,220 @@
+"""Sets one saved report against another."""
+
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from infer_prof import defaults
+from infer_prof.errors import InferProfError
+from infer_prof.experiments import record
+from infer_prof.report import Report, breakdown, comparison, names
+from infer_prof.report.schema import PHASES, WORKLOAD_KEYS, Change, Pair, Phase, ReportData, Run, Side, Span
+
+ReportLike: TypeAlias = Report | str | PathLike[str]
+
+# The rates are the inverses of these times, so they would only repeat them.
+_METRICS = ("ttft_s", "tpot_s", "latency_s")
+_MACHINE_KEYS = ("cpu", "cores", "usable_cpus", "cpu_quota", "isa", "os")
+_MODEL_KEYS = ("name", "architecture", "random_weights", "hidden_size", "vocab_size")
+# These say that the figures of a report are in doubt.
+_DOUBTS = ("noisy", "drift", "busy_machine", "oversubscribed", "page_faults", "swapping", "interrupted")
+_MEMORY_TOLERANCE = 0.05
+# Settings whose difference another note tells of.
+_IMPLIED = ("prompt_tokens", "new_tokens", "threads", "model", "weight_bytes", "weight_types")
+
+
+def diff(
+    old: ReportLike,
+    new: ReportLike,
+    *,
+    fail_above: float | None = None,
+    noise: float = defaults.NOISE_PERCENT,
+    progress: record.Progress | None = None,
+) -> Report:
+    """Compares metrics, components and layers. The status is "failed" on a real slow-down of over `fail_above` percent.
+
+    `noise` is the standard deviation of a time between processes, in percent.
+    """
+    limit = None if fail_above is None else _fraction("The limit of a slow-down", fail_above, 1e6)
+    spread = _fraction("The noise", noise, 100)
+    (progress or record.silent)("Comparing")
+    (before, old_side), (after, new_side) = _open(old, "OLD"), _open(new, "NEW")
+    data = record.begin("diff", {"fail_above": fail_above and float(fail_above), "noise": float(noise)}, 1)
+    data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
+
+    matches = _matches(before["runs"], after["runs"])
+    pairs = [_pair(before, after, *match) for match in matches]
+    matched = {old_run for old_run, _ in matches}
+    failed = {_identity(run) for run in after["runs"] if run["status"] == "failed"}
+    broken = [
+        names.title(before["runs"], index)
+        for index in _done(before["runs"])
+        if index not in matched and _identity(before["runs"][index]) in failed
+    ]
+    if not pairs and not broken:
+        raise InferProfError("The reports have no run in common. Measure both with the same runtimes and workloads.")
+    for pair in pairs:
+        if limit is not None and not any(map(_has_spread, pair["changes"])):
+            raise InferProfError(
+                f"{pair['label']} has one repeat, so a slow-down can't be told from noise. Measure with --repeat 5."
+            )
+    data["diff"] = {
+        "old": old_side,
+        "new": new_side,
+        "noise": spread,
+        "fail_above": limit,
+        "pairs": pairs,
+        "broken": broken,
+    }
+    for code, message in _notes(before, after, pairs):
+        record.warn(data, code, message)
+    return record.finish(data)
+
+
+def _fraction(name: str, percent: object, most: float) -> float:
+    if isinstance(percent, bool) or not isinstance(percent, numbers.Real) or not 0 <= float(percent) <= most:
+        raise InferProfError(f"{name} must be a percentage from 0 to {most:,.0f}, not {percent!r}.")
+    return float(percent) / 100
+
+
+def _open(source: object, role: str) -> tuple[ReportData, Side]:
+    if isinstance(source, Report):
+        data, name = source.data, None
+    elif isinstance(source, str | PathLike):
+        data, name = Report.load(source).data, Path(source).name
+    else:
+        raise InferProfError(f"{role} must be a Report or the path of one, not {type(source).__name__}.")
+    if not data["runs"]:
+        raise InferProfError(
+            f"{name or role} is a report of {data['kind']}, which has no runs. Give one of gemma, profile or bench."
+        )
+    software = data["software"]
+    return data, Side(
+        name=name, kind=data["kind"], created=data["created"], version=software["version"], commit=software["commit"]
+    )
+
+
+def _done(runs: list[Run]) -> list[int]:
+    return [index for index, run in enumerate(runs) if run["status"] == "ok"]
+
+
+def _workload(run: Run) -> tuple[Any, ...]:
+    return tuple(run["settings"].get(key) for key in WORKLOAD_KEYS)
+
+
+def _identity(run: Run) -> tuple[Any, ...]:
+    return run["label"], _workload(run)
+
+
+def _matches(old: list[Run], new: list[Run]) -> list[tuple[int, int]]:
+    """The same runtime on the same work; then, where that leaves no doubt, runs that differ in one or both."""
+    keys: list[Callable[[Run], object]] = [_identity, lambda run: run["label"], _workload, lambda _: None]
+    olds, news = dict(enumerate(old)), dict(enumerate(new))
+    matches = []
+    for key in keys:
+        for value in dict.fromkeys(map(key, olds.values())):
+            ours, theirs = ([index for index, run in side.items() if key(run) == value] for side in (olds, news))
+            if len(ours) == len(theirs) == 1:
+                # A run that failed still takes its partner, which must not be set against a stranger.
+                statuses = {olds.pop(ours[0])["status"], news.pop(theirs[0])["status"]}
+                if statuses == {"ok"}:
+                    matches.append((ours[0], theirs[0]))
+    return sorted(matches, key=lambda match: match[1])
+
+
+def _has_spread(change: Change) -> bool:
+    return min(len(change["old_samples"]), len(change["new_samples"])) > 1
+
+
+def _pair(before: ReportData, after: ReportData, old_run: int, new_run: int) -> Pair:
+    old, new = before["runs"][old_run], after["runs"][new_run]
+    changes = [
+        _change("metric", None, name, None, ours["samples"], theirs["samples"])
+        for name in _METRICS
+        if (ours := old["metrics"][name]) and (theirs := new["metrics"][name])
+    ]
+    old_phases, new_phases = old["phases"] or {}, new["phases"] or {}
+    for name in PHASES:
+        if name in old_phases and name in new_phases:
+            fused = [*old["fused"].items(), *new["fused"].items()]
+            changes += _parts(name, old_phases[name], new_phases[name], fused)
+    old_title, new_title = names.title(before["runs"], old_run), names.title(after["runs"], new_run)
+    return {
+        "label": new_title if old["label"] == new["label"] else f"{old_title} → {new_title}",
+        "old_run": old_run,
+        "new_run": new_run,
+        # What took no time on one side has no ratio. The others and the metrics carry its change.
+        "changes": [change for change in changes if min(change["old_samples"] + change["new_samples"]) > 0],
+    }
+
+
+def _change(
+    scope: Literal["metric", "component", "layer"],
+    phase: str | None,
+    name: str,
+    peer_group: str | None,
+    old: list[float],
+    new: list[float],
+) -> Change:
+    return Change(
+        scope=scope, phase=phase, name=name, peer_group=peer_group, old_samples=list(old), new_samples=list(new)
+    )
+
+
+def _parts(name: str, old: Phase, new: Phase, fused: list[tuple[str, str]]) -> Iterator[Change]:
+    def split(field: Literal["component", "layer"], wanted: list[Any]) -> tuple[list[Span], list[list[float]]]:
+        sides = [[span for span in phase["spans"] if span[field] in wanted] for phase in (old, new)]
+        return sides[0], [breakdown.samples_of(*side) for side in zip(sides, (old, new), strict=True)]
+
+    for group in comparison.component_groups(new, old, fused):
+        spans, samples = split("component", group)
+        is_product = bool(breakdown.PRODUCTS.intersection(group))
+        peer_group = f"products, {breakdown.totals(spans, old)['bound'] or 'unknown'} bound" if is_product else None
+        yield _change("component", name, "+".join(group), peer_group, *samples)
+    for layer in sorted({span["layer"] for span in old["spans"] if span["layer"] is not None}):
+        yield _change("layer", name, f"L{layer}", "layers", *split("layer", [layer])[1])
+
+
+def _unlike(old: Any, new: Any, keys: tuple[str, ...]) -> list[str]:
+    return [
+        f"{key.replace('_', ' ')} ({new.get(key)} against {old.get(key)})"
+        for key in keys
+        if old.get(key) != new.get(key)
+    ]
+
+
+def _notes(before: ReportData, after: ReportData, pairs: list[Pair]) -> Iterator[tuple[str, str]]:
+    machine = _unlike(before["machine"], after["machine"], _MACHINE_KEYS)
+    if not math.isclose(before["machine"]["memory_bytes"], after["machine"]["memory_bytes"], rel_tol=_MEMORY_TOLERANCE):
+        machine += _unlike(before["machine"], after["machine"], ("memory_bytes",))
+    model = _unlike(before["model"] or {}, after["model"] or {}, _MODEL_KEYS)
+    if before["model"] and after["model"] and before["model"]["layers"] != after["model"]["layers"]:
+        model.append("its layers")
+    unlike = [("unlike_machine", "The machine", machine), ("unlike_model", "The model", model)]
+    for pair in pairs:
+        old, new = before["runs"][pair["old_run"]], after["runs"][pair["new_run"]]
+        own = tuple(key for key in old["settings"] | new["settings"] if key not in comparison.SHARED_KEYS)
+        settings = [*_unlike(old, new, ("runtime",)), *comparison.unlike(new, old)]
+        if old["runtime"] == new["runtime"]:
+            settings += _unlike(old["settings"], new["settings"], tuple(key for key in own if key not in _IMPLIED))
+        else:
+            settings += _unlike(old["settings"], new["settings"], ("depth", "batch"))
+        unlike.append(("unlike_runs", pair["label"], settings))
+        if bool(old["phases"]) != bool(new["phases"]):
+            yield "no_components", f"{pair['label']}: only one report has components. Use profile for both."
+        if not all(map(_has_spread, pair["changes"])):
+            yield "few_samples", f"{pair['label']}: one repeat gives no interval. Measure with --repeat 5."
+    for code, subject, differences in unlike:
+        if differences:
+            yield code, f"{subject} differs, NEW against OLD, in {', '.join(differences)}. The changes include that."
+
+    for role, data, side in (("OLD", before, "old_run"), ("NEW", after, "new_run")):
+        paired = {pair[side] for pair in pairs}  # type: ignore[literal-required]
+        if alone := [names.title(data["runs"], index) for index in _done(data["runs"]) if index not in paired]:
+            yield "unmatched_runs", f"Only {role} has results for {', '.join(alone)}, so there is no comparison."
+        if doubts := sorted({notice["code"] for notice in data["warnings"]}.intersection(_DOUBTS)):
+            yield "doubtful_input", f"{role} has warnings of its own: {', '.join(doubts)}. Mend them and measure again."

@@ -1,0 +1,205 @@
+"""What a profile's own figures say would be faster, each with the command that tests it."""
+
+from collections.abc import Iterator
+
+from infer_prof.experiments import forecasts, retest
+from infer_prof.render.text import duration, percent, size
+from infer_prof.report import breakdown, comparison, floors, names, stats
+from infer_prof.report.metrics import PHASE_METRICS
+from infer_prof.report.schema import Finding, Forecast, Machine, ReportData
+
+VERSION = 1
+"""Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""
+
+_LEAST_SPEEDUP = 1.1
+_MOST_CHANGES = 4
+_NAMED_COMPONENTS = 3
+_CONTEXT_DIVISOR = 4
+_PASSES = {"prefill": "the prompt", "decode": "a token"}
+_BOUNDS = {"memory": "reading weights and KV", "cache": "cache bandwidth", "compute": "arithmetic"}
+
+
+def add(data: ReportData) -> None:
+    """In place, to a summarised report. They are about the first profiled runtime, on the last workload that it did."""
+    runs = data["runs"]
+    if not (profiled := [index for index, run in enumerate(runs) if run["phases"]]):
+        return
+    subject = _Subject(data, max(index for index in profiled if runs[index]["label"] == runs[profiled[0]]["label"]))
+    changes = [*subject.weights(), *subject.threads(), *subject.cache(), *subject.runtimes()]
+    worthwhile = [change for change in changes if _speedup(change) >= _LEAST_SPEEDUP]
+    data["findings"] = [
+        *sorted(worthwhile, key=_speedup, reverse=True)[:_MOST_CHANGES],
+        *sorted(subject.bounds(), key=_speedup, reverse=True),
+    ]
+    data["findings_version"] = VERSION
+
+
+def most_threads(machine: Machine) -> int:
+    """One for each core that the process can keep busy."""
+    cpus = machine["usable_cpus"]
+    return max(1, int(min(machine["cores"] or cpus, cpus, machine["cpu_quota"] or cpus)))
+
+
+def _speedup(finding: Finding) -> float:
+    return finding["prediction"]["speedup"] if finding["prediction"] else 1.0
+
+
+def _forecast(before_s: float, after_s: float, *, is_limit: bool = False) -> Forecast:
+    return {"before_s": before_s, "after_s": after_s, "speedup": before_s / after_s, "is_limit": is_limit}
+
+
+def _worded(name: str, forecast: Forecast) -> str:
+    before, after = duration(forecast["before_s"]), duration(forecast["after_s"])
+    return f"{name} {forecast['speedup']:.2f}× as fast ({before} to {after} for {_PASSES[name]})"
+
+
+class _Subject:
+    """The run that the findings are about."""
+
+    def __init__(self, data: ReportData, index: int) -> None:
+        self._data, self._index, self._run = data, index, data["runs"][index]
+        self._phases = self._run["phases"] or {}
+        self._runtime = retest.runtime_of(self._run) or self._run["runtime"]
+        self._ceilings = floors.ceilings_for(data["machine"], self._run)
+
+    def _command(self, command: str, *others: str, **swept: int) -> str:
+        return retest.line(command, self._data, self._run, [self._runtime, *others], **swept)
+
+    def _change(self, code: str, advice: str, after_s: dict[str, float], command: str, cost: str = "") -> Finding:
+        ranked = sorted(
+            ((name, _forecast(self._phases[name]["seconds"], seconds)) for name, seconds in after_s.items()),
+            key=lambda item: -item[1]["speedup"],
+        )
+        name, best = ranked[0]
+        return {
+            "code": code,
+            "run": self._index,
+            "phase": name,
+            "message": f"{advice} Predicted: {', and '.join(_worded(*item) for item in ranked)}. {cost}".rstrip(),
+            "at_stake_s": best["before_s"] - best["after_s"],
+            "prediction": best,
+            "side_effect": ranked[1][1] if len(ranked) > 1 else None,
+            "command": command,
+        }
+
+    def weights(self) -> Iterator[Finding]:
+        run, model = self._run, self._data["model"]
+        if run["runtime"] != "native" or self._ceilings is None or model is None:
+            return
+        for recipe in forecasts.RECIPES:
+            predicted = {
+                name: forecasts.with_weights(run, name, model, recipe, self._ceilings) for name in self._phases
+            }
+            after_s = {name: seconds for name, seconds in predicted.items() if seconds}
+            if not after_s:
+                continue
+            converted = forecasts.converted_bytes(run, model, recipe)
+            spans = [
+                span for span in self._phases["decode"]["spans"] if (span["layer"], span["component"]) in converted
+            ]
+            old_bytes = sum((span["bytes"] or 0) - (span["activation_bytes"] or 0) for span in spans)
+            new_bytes = sum(size_bytes for size_bytes, _ in converted.values())
+            if old_bytes >= _LEAST_SPEEDUP * new_bytes:
+                yield self._change(
+                    "weights",
+                    f"Use {recipe} weights: a token then reads {size(new_bytes)} of them, not {size(old_bytes)}.",
+                    after_s,
+                    self._command("bench", retest.with_option(self._runtime, "weights", recipe)),
+                    f"check --weights {recipe} shows the cost in accuracy.",
+                )
+
+    def threads(self) -> Iterator[Finding]:
+        machine, count = self._data["machine"], self._run["settings"]["threads"]
+        most = most_threads(machine)
+        if count < most and self._ceilings and (ceilings := floors.ceilings_at(machine, most)):
+            after_s = {
+                name: forecasts.with_threads(each, ceilings, most / count) for name, each in self._phases.items()
+            }
+            advice = f"Use {most} threads: this ran on {count}, and there are {most} cores to run on."
+            yield self._change("threads", advice, after_s, self._command("bench", threads=most))
+
+    def cache(self) -> Iterator[Finding]:
+        if (decode := self._phases.get("decode")) is None:
+            return
+        settings = self._run["settings"]
+        key = "depth" if settings["depth"] >= settings["prompt_tokens"] else "prompt_tokens"
+        smaller = max(settings[key] // _CONTEXT_DIVISOR, 1)
+        tokens = settings["depth"] + settings["prompt_tokens"] + settings["new_tokens"] / 2
+        fewer = tokens - settings[key] + smaller
+        attention_s = sum(span["seconds"] for span in decode["spans"] if span["component"] == "attention")
+        yield self._change(
+            "cache",
+            f"Keep {fewer:,.0f} tokens in the cache, not {tokens:,.0f}: attention takes "
+            f"{percent(attention_s / decode['seconds'], 0)} of decode at this depth.",
+            {"decode": forecasts.with_context(decode, self._data["model"], tokens, fewer)},
+            self._command("bench", **{key: smaller}),
+        )
+
+    def runtimes(self) -> Iterator[Finding]:
+        """Only those of this report: nothing in it tells how fast another would be."""
+        runs = self._data["runs"]
+        for index, other in enumerate(runs):
+            runtime = retest.runtime_of(other)
+            if other["point"] != self._run["point"] or other["status"] != "ok" or runtime in (None, self._runtime):
+                continue
+            ratios = {
+                name: stats.ratio(theirs["samples"], ours["samples"])
+                for name in self._phases
+                if (ours := self._run["metrics"][PHASE_METRICS[name]])
+                and (theirs := other["metrics"][PHASE_METRICS[name]])
+            }
+            best = min(ratios.values(), key=lambda ratio: ratio["value"], default=None)
+            if runtime and best and best["value"] < 1 and stats.differs(best, 1):
+                unlike = ", ".join(comparison.unlike(other, self._run))
+                yield self._change(
+                    "runtime",
+                    f"Use {names.short(runs, index)}, which was faster in this report.",
+                    {name: self._phases[name]["seconds"] * ratio["value"] for name, ratio in ratios.items()},
+                    self._command("bench", runtime),
+                    f"It differs in {unlike}." if unlike else "",
+                )
+
+    def bounds(self) -> Iterator[Finding]:
+        rival = self._rival()
+        command = self._command("profile", rival) if rival else f"{self._command('profile')} --repeat 20"
+        test = f"See if {rival} gets closer:" if rival else "See if that holds over more repeats:"
+        for name, phase in self._phases.items():
+            rows, floor_s = breakdown.by_component(phase, self._run["fused"]), phase["floor_s"]
+            limit = _forecast(phase["seconds"], min(floor_s, phase["seconds"]), is_limit=True) if floor_s else None
+            if limit:
+                bound = _BOUNDS[breakdown.totals(phase["spans"], phase)["bound"]]
+                excess_s = {row["component"]: row["seconds"] - (row["floor_s"] or 0) for row in rows}
+                message = (
+                    f"{name.capitalize()} is bound by {bound}, and reaches {percent(phase['efficiency'], 0)} of its "
+                    f"ceiling. Furthest above their floors: {_largest(excess_s)}. Predicted with perfect kernels, at "
+                    f"best: {_worded(name, limit)}."
+                )
+            else:
+                times_s = {row["component"]: row["seconds"] for row in rows}
+                message = f"{name.capitalize()} has no floor here, and so no prediction. Slowest: {_largest(times_s)}."
+            yield {
+                "code": "bound",
+                "run": self._index,
+                "phase": name,
+                "message": f"{message} {test}",
+                "at_stake_s": limit["before_s"] - limit["after_s"] if limit else None,
+                "prediction": limit,
+                "side_effect": None,
+                "command": command,
+            }
+
+    def _rival(self) -> str | None:
+        """Another runtime that can run the same weights."""
+        asked, model = self._data["settings"], self._data["model"]
+        if not (model and asked.get("model")) or asked["weights"] or "model=" in self._runtime:
+            return None
+        if self._run["runtime"] != "native":
+            return "native" if model["layers"] else None
+        if self._runtime != "native":
+            return None
+        return "llama.cpp" if model.get("format") == "gguf" else "torch"
+
+
+def _largest(times_s: dict[str, float]) -> str:
+    ranked = sorted((item for item in times_s.items() if item[1] > 0), key=lambda item: -item[1])
+    return ", ".join(f"{name} ({duration(seconds)})" for name, seconds in ranked[:_NAMED_COMPONENTS]) or "none"

@@ -1,0 +1,99 @@
+"""Predicts the time of a pass after one change, from the spans and ceilings of a report."""
+
+from infer_prof.report import breakdown, floors
+from infer_prof.report.schema import Ceilings, ModelInfo, Phase, Run, Span
+
+# Bytes a weight and instruction kind, as in rust/core/src/weights/recipe.rs.
+_Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")
+RECIPES = {"q8_0": _Q8_0, "q4_0": _Q4_0}
+_BLOCK_VALUES, _K_BLOCK_VALUES = 32, 256
+# Integer kernels also apply scales, so they reach less of their peak than float kernels do of theirs.
+_SHARE_OF_FLOAT_EFFICIENCY = {"int8": 0.9, "int6": 0.7}
+# A product that is bound by memory still pays this part of its arithmetic, which the reads don't wholly hide.
+_UNHIDDEN_ARITHMETIC = 0.5
+
+
+def _stored_bytes(span: Span) -> int:
+    return (span["bytes"] or 0) - (span["activation_bytes"] or 0)
+
+
+def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int | None, str], tuple[float, str]]:
+    """(layer, component) -> the bytes that a decode step would read, and the instruction kind, for each product."""
+    hidden_size, result = model.get("hidden_size") or 0, {}
+    decode = (run["phases"] or {}).get("decode")
+    if decode is None or not hidden_size or hidden_size % _BLOCK_VALUES:
+        return {}
+    for span in decode["spans"]:
+        if span["component"] in breakdown.PRODUCTS and span["flops"]:
+            weight_bytes, kind = RECIPES[recipe]
+            if span["component"] == "lm_head" and recipe == "q4_0":
+                weight_bytes, kind = _Q8_0 if hidden_size % _K_BLOCK_VALUES else _Q6_K
+            if span["component"] == "ple" and span["layer"] is None:  # Its projection keeps the stored type.
+                continue
+            weights = span["flops"] / 2 / run["settings"]["batch"]
+            result[span["layer"], span["component"]] = weights * weight_bytes, kind
+    return result
+
+
+def with_weights(run: Run, name: str, model: ModelInfo, recipe: str, ceilings: Ceilings) -> float | None:
+    """Each product keeps the read rate that decode reached, and the share of the peak that prefill reached."""
+    phases, converted = run["phases"] or {}, converted_bytes(run, model, recipe)
+    peaks = {kind: max(samples) for kind, samples in ceilings["peak"].items()}
+    if not converted or not {kind for _, kind in converted.values()} <= peaks.keys():
+        return None
+
+    def products(phase: Phase) -> list[Span]:
+        return [span for span in phase["spans"] if (span["layer"], span["component"]) in converted]
+
+    def at_peak_s(span: Span) -> float:
+        kinds = span["flops_by_kind"].items()
+        return sum(flops / peaks[kind] / _SHARE_OF_FLOAT_EFFICIENCY.get(kind, 1.0) for kind, flops in kinds)
+
+    computing = [span for span in products(phases["prefill"]) if span["bound"] == "compute"]
+    efficiency = sum(map(at_peak_s, computing)) / sum(span["seconds"] for span in computing) if computing else 1.0
+    old_bytes = {(span["layer"], span["component"]): _stored_bytes(span) for span in products(phases["decode"])}
+    new_set_bytes = round(sum(size for size, _ in converted.values()))
+    limit_bytes_s = floors.read_bytes_s(ceilings, sum(old_bytes.values()))
+    # Smaller weights may come to fit in a cache, but only a probe of about their size can vouch for that.
+    probes = [probe for probe in ceilings["read"] if new_set_bytes <= probe["working_set_bytes"]]
+    gain = max((max(probe["samples"]) / limit_bytes_s for probe in probes), default=1.0)
+
+    def time_s(read_s: float, compute_s: float) -> float:
+        return max(read_s + _UNHIDDEN_ARITHMETIC * compute_s, compute_s)
+
+    total_s = phases[name]["seconds"]
+    for span in products(phases[name]):
+        key = span["layer"], span["component"]
+        size_bytes, kind = converted[key]
+        old_read_s = _stored_bytes(span) / limit_bytes_s
+        new_read_s = old_read_s * size_bytes / old_bytes[key] / max(gain, 1.0)
+        new_compute_s = (span["flops"] or 0) / peaks[kind] / _SHARE_OF_FLOAT_EFFICIENCY[kind] / efficiency
+        scale = time_s(new_read_s, new_compute_s) / time_s(old_read_s, at_peak_s(span) / efficiency)
+        total_s += span["seconds"] * (scale - 1)
+    return total_s
+
+
+def with_threads(phase: Phase, ceilings: Ceilings, thread_ratio: float) -> float:
+    """The products keep their efficiency under the other thread count's ceilings. Attention is split by heads."""
+    limits, total_s = floors.Limits.of(ceilings, phase["working_set_bytes"]), 0.0
+    for span in phase["spans"]:
+        scale = 1.0
+        if span["component"] in breakdown.PRODUCTS and span["floor_s"]:
+            moved = span.copy()
+            floors.set_floor(moved, span["seconds"], limits)
+            scale = max((moved["floor_s"] or span["floor_s"]) / span["floor_s"], 1 / thread_ratio)
+        elif span["component"] == "attention":
+            scale = 1 / thread_ratio
+        total_s += span["seconds"] * scale
+    return total_s
+
+
+def with_context(decode: Phase, model: ModelInfo | None, tokens: float, new_tokens: float) -> float:
+    """Each layer's attention scales with the entries that it reads, which a sliding window caps."""
+    layers, total_s = model["layers"] if model else [], decode["seconds"]
+    for span in decode["spans"]:
+        if span["component"] == "attention":
+            index = span["layer"]
+            window = (layers[index].get("window") if index is not None and index < len(layers) else None) or tokens
+            total_s -= span["seconds"] * (1 - min(new_tokens, window) / min(tokens, window))
+    return total_s

@@ -1,0 +1,152 @@
+"""Rechecks a bundle: its hashes, and every figure of its summary against its raw records."""
+
+import itertools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from infer_prof import host
+from infer_prof.errors import InferProfError
+from infer_prof.experiments import findings, record, spans
+from infer_prof.report import Report, bundle, summary, validation
+from infer_prof.report.schema import Check, ReportData, Run, Verification
+
+# Far above what another platform's logarithm changes, and far below any digit that is shown.
+_TOLERANCE = 1e-9
+_EVENT_ROUNDING_S = 1e-9
+_SHOWN_LENGTH = 60
+_ABSENT = object()
+
+
+def verify(path: str | PathLike[str], *, progress: record.Progress | None = None) -> Report:
+    """Takes a zip or the folder that it unpacks to, and needs no model. The status is "failed" on any mismatch."""
+    if not isinstance(path, str | PathLike):
+        raise InferProfError(f"verify takes the path of a bundle, not {type(path).__name__}. Save it as FILE.zip.")
+    path = Path(path)
+    (progress or record.silent)(f"Verifying {path.name}")
+    contents = bundle.read(path)
+    manifest = bundle.manifest_of(contents, path)
+    data = record.begin("verify", {"tolerance": _TOLERANCE}, host.default_threads())
+    result = data["verify"] = Verification(
+        bundle=path.resolve().name,
+        kind=None,
+        files=len(contents.files),
+        figures=0,
+        mismatches=list(bundle.hash_mismatches(contents, manifest)),
+    )
+    for name in contents.strays:
+        _note(result, name, "The file is no part of a bundle, or is there twice.")
+    if contents.files.keys() >= set(bundle.HASHED):
+        try:
+            _recheck(contents.files, manifest, data)
+        except InferProfError as error:
+            _note(result, "contents", str(error))
+        except (*validation.FAULTS, RecursionError) as error:
+            _note(result, "records", f"They can't be summarised ({error!r}).")
+    data["status"] = "failed" if result["mismatches"] else "ok"
+    return record.finish(data)
+
+
+def _note(result: Verification, where: str, problem: str) -> None:
+    result["mismatches"].append({"where": where, "problem": problem})
+
+
+def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData) -> None:
+    result = data["verify"]
+    claimed = validation.parse_json(files[bundle.SUMMARY], bundle.SUMMARY)
+    # Without `raw`, a derived figure that was planted among the records could stand as its own proof.
+    fresh = summary.raw(validation.typed(bundle.with_lines(files, bundle.MEASUREMENTS), bundle.MEASUREMENTS))
+    result["kind"] = fresh["kind"]
+    summary.summarise(fresh)
+    if fresh.get("findings_version") == findings.VERSION:
+        findings.add(fresh)
+    elif "findings_version" in fresh and claimed.pop("findings", None):
+        version = fresh["software"]["version"]
+        message = f"The findings follow other rules, and were not rechecked. Use infer-prof {version} for that."
+        record.warn(data, "findings_unchecked", message)
+
+    _compare(result, "summary", claimed, bundle.without_lines(fresh))
+    facts = {key: value for key, value in manifest.items() if key != "sha256"}
+    _compare(result, "manifest", facts, bundle.facts_of(fresh))
+    if files[bundle.LOCK] != bundle.lock_of(fresh) or not fresh["software"]["libraries"]:
+        _note(result, bundle.LOCK, "It is not the environment that the records name, or that is empty.")
+    for index, run in enumerate(fresh["runs"]):
+        for where, problem in _run_faults(run):
+            _note(result, f"records.runs[{index}].{where}", problem)
+    if "check" in fresh:
+        verdict = {"check": fresh["check"], "status": fresh["status"]}
+        _compare(result, "records", verdict, _check_verdict(fresh["check"]))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _shown(value: object) -> str:
+    text = "nothing" if value is _ABSENT else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _SHOWN_LENGTH else f"{text[:_SHOWN_LENGTH]}…"
+
+
+def _compare(result: Verification, where: str, claimed: Any, true: Any) -> None:
+    if isinstance(claimed, dict) and isinstance(true, dict):
+        for key in claimed | true:
+            _compare(result, f"{where}.{key}", claimed.get(key, _ABSENT), true.get(key, _ABSENT))
+        return
+    if isinstance(claimed, list) and isinstance(true, list):
+        for index, pair in enumerate(itertools.zip_longest(claimed, true, fillvalue=_ABSENT)):
+            _compare(result, f"{where}[{index}]", *pair)
+        return
+    if _is_number(claimed) and _is_number(true):
+        result["figures"] += 1
+        is_same = math.isclose(claimed, true, rel_tol=_TOLERANCE, abs_tol=1e-15)
+    else:
+        is_same = type(claimed) is type(true) and claimed == true
+    if not is_same:
+        _note(result, where, f"It has {_shown(claimed)}, where the records give {_shown(true)}.")
+
+
+def _run_faults(run: Run) -> Iterator[tuple[str, str]]:
+    """A phase's time is on record three times: in the requests, in the spans and, for one request, in the events."""
+    decoding = [request["arrivals_s"] for request in run["instrumented"] if len(request["arrivals_s"]) > 1]
+    passes_s = {
+        "prefill": [request["arrivals_s"][0] for request in run["instrumented"]],
+        "decode": [(arrivals_s[-1] - arrivals_s[0]) / (len(arrivals_s) - 1) for arrivals_s in decoding],
+    }
+    for name, phase in (run["phases"] or {}).items():
+        sums_s = [sum(times_s) for times_s in zip(*(span["samples"] for span in phase["spans"]), strict=True)]
+        for source, times_s in (("instrumented requests", passes_s[name]), ("spans", sums_s)):
+            pairs = itertools.zip_longest(times_s, phase["samples"], fillvalue=math.nan)
+            if not all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in pairs):
+                yield f"phases.{name}.samples", f"They are not the times that the {source} add up to."
+    if run["phases"] and (repeat := run["events_repeat"]) is not None:
+        yield from _event_faults(run, repeat)
+
+
+def _event_faults(run: Run, repeat: int) -> Iterator[tuple[str, str]]:
+    passes = len(run["instrumented"][repeat]["arrivals_s"])
+    durations_s: dict[tuple[str, int | None, str], list[float]] = defaultdict(list)
+    for event in run["events"]:
+        phase_name = "decode" if event["token"] else "prefill"
+        durations_s[phase_name, event["layer"], event["component"]].append(event["duration"])
+    for name, phase in (run["phases"] or {}).items():
+        if name == "decode" and (passes > spans.EVENT_TOKENS or len(phase["samples"]) < len(run["instrumented"])):
+            continue
+        count = passes - 1 if name == "decode" else 1
+        for span in phase["spans"]:
+            laps_s = durations_s[name, span["layer"], span["component"]]
+            gap_s = abs(sum(laps_s) - count * span["samples"][repeat])
+            if span["component"] != "other" and gap_s > _EVENT_ROUNDING_S * (len(laps_s) + 1):
+                yield "events", f"They don't add up to {name} {span['component']} of layer {span['layer']}."
+
+
+def _check_verdict(check: Check) -> dict[str, Any]:
+    stages = [
+        {**stage, "diverged": stage["own_error"] is None or stage["own_error"] > check["tolerance"]}
+        for stage in check["stages"]
+    ]
+    first = next((stage for stage in stages if stage["diverged"]), None)
+    return {"check": {**check, "stages": stages, "first_divergence": first}, "status": "failed" if first else "ok"}

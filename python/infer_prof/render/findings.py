@@ -1,0 +1,21 @@
+"""What to try next."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from infer_prof.render import widgets
+from infer_prof.report import names
+from infer_prof.report.schema import ReportData
+
+
+def section(data: ReportData) -> Iterator[RenderableType]:
+    if not (findings := data.get("findings")):
+        return
+    runs = data["runs"]
+    yield widgets.heading("Findings", names.title(runs, findings[0]["run"]) if len(runs) > 1 else "")
+    yield widgets.facts(
+        (f"{rank}.", Text.assemble(finding["message"], "\n", widgets.command(finding["command"])))
+        for rank, finding in enumerate(findings, 1)
+    )

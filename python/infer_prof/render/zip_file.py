@@ -1,0 +1,7 @@
+"""The bundle, which `verify` rechecks."""
+
+from infer_prof.report import Report, bundle
+
+
+def render(report: Report) -> bytes:
+    return bundle.pack(report.data)

@@ -1,0 +1,111 @@
+"""Judges whether a time has changed between two processes.
+
+A machine's speed drifts from one process to the next, which the samples of either can't show, so every interval is
+widened by a stated noise. That drift moves like work together. So a part is also set against its peers in the same
+pass, where the drift cancels and a much smaller change stands out.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from infer_prof.report import stats
+from infer_prof.report.schema import Change, Diff, Estimate
+
+LARGE_SHARE = 0.05
+"""A part below this share of its pass is no peer, and fails no diff."""
+
+# What is left of the noise in a part's time over its peers'.
+_PEER_NOISE = 0.2
+# A part of a few microseconds also depends on where its buffers happen to lie.
+_SMALL_PART_NOISE = 2.0
+# The 5% of false alarms that a whole diff may have. The many small parts get little, or they would blunt the rest.
+_FALSE_ALARMS = {"metric": 0.02, "large": 0.025, "small": 0.005}
+_LEAST_PEERS = 2
+# Peers that moved by more than this many times the noise have probably changed themselves.
+_DRIFT_SPREADS = 2.0
+
+
+def judge(diff: Diff) -> None:
+    """Writes the derived fields of every change."""
+    passes: list[list[Change]] = []
+    for pair in diff["pairs"]:
+        for change in pair["changes"]:
+            change["old_s"], change["new_s"] = (_typical(change[side]) for side in ("old_samples", "new_samples"))
+        keys = dict.fromkeys((change["scope"], change["phase"]) for change in pair["changes"])
+        passes += [[each for each in pair["changes"] if (each["scope"], each["phase"]) == key] for key in keys]
+    for parts in passes:
+        old_s, new_s = sum(part["old_s"] for part in parts), sum(part["new_s"] for part in parts)
+        for part in parts:
+            part["share"] = None if part["scope"] == "metric" else max(part["old_s"] / old_s, part["new_s"] / new_s)
+    counts = Counter(_family(change) for parts in passes for change in parts)
+    for parts in passes:
+        for change in parts:
+            family = _family(change)
+            _judge(change, _peers(change, parts), 1 - _FALSE_ALARMS[family] / counts[family], diff)
+
+
+def _typical(samples: Sequence[float]) -> float:
+    return math.exp(stats.trimmed_mean(np.log(samples).tolist()))
+
+
+def _family(change: Change) -> str:
+    return "metric" if change["share"] is None else "large" if change["share"] >= LARGE_SHARE else "small"
+
+
+def _peers(change: Change, parts: list[Change]) -> list[Change]:
+    others = [part for part in parts if part is not change and change["scope"] != "metric"]
+    if change["scope"] == "component":
+        others = [part for part in others if _family(part) == "large"]
+    alike = [part for part in others if part["peer_group"] == change["peer_group"] is not None]
+    return alike if len(alike) >= _LEAST_PEERS else others if len(others) >= _LEAST_PEERS else []
+
+
+def _estimate(new_logs: Sequence[float], old_logs: Sequence[float], noise: float, confidence: float) -> Estimate:
+    logs = stats.trimmed_difference(new_logs, old_logs, math.sqrt(2) * noise, confidence)
+    low, high = (None if end is None else math.expm1(min(end, 100.0)) for end in (logs["low"], logs["high"]))
+    return {"value": math.expm1(logs["value"]), "low": low, "high": high}
+
+
+def _against(change: Change, peers: list[Change], side: Literal["old_samples", "new_samples"]) -> list[float]:
+    """Request by request. The median passes over one peer that has changed too."""
+    drifts = np.median([np.log(peer[side]) - math.log(peer["old_s"]) for peer in peers], axis=0)
+    return [float(log) for log in np.log(change[side]) - drifts]
+
+
+def _judge(change: Change, peers: list[Change], confidence: float, diff: Diff) -> None:
+    noise = diff["noise"] * (_SMALL_PART_NOISE if _family(change) == "small" else 1.0)
+    own = change["change"] = _estimate(
+        np.log(change["new_samples"]).tolist(), np.log(change["old_samples"]).tolist(), noise, confidence
+    )
+    relative = change["relative"] = None
+    if peers:
+        is_alike = all(peer["peer_group"] == change["peer_group"] is not None for peer in peers)
+        relative = change["relative"] = _estimate(
+            _against(change, peers, "new_samples"),
+            _against(change, peers, "old_samples"),
+            noise * (_PEER_NOISE if is_alike else 1.0),
+            confidence,
+        )
+
+    real = own["value"] if stats.differs(own, 0) else None
+    if real is None and relative and stats.differs(relative, 0):
+        # If the peers moved further than this part did, it may as well be they that changed.
+        drift = statistics.median(math.log(peer["new_s"] / peer["old_s"]) for peer in peers)
+        if abs(drift) < max(abs(math.log1p(own["value"])), diff["noise"] * _DRIFT_SPREADS):
+            real = relative["value"]
+    if real is None:
+        change["verdict"] = "unknown" if own["low"] is None else "same"
+    else:
+        change["verdict"] = "slower" if real > 0 else "faster"
+    limit = diff["fail_above"]
+    change["fails"] = limit is not None and real is not None and real > limit and _family(change) != "small"
+
+
+def has_failed(diff: Diff) -> bool:
+    slower = any(change["fails"] for pair in diff["pairs"] for change in pair["changes"])
+    return slower or (diff["fail_above"] is not None and bool(diff["broken"]))

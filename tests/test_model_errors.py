@@ -124,7 +124,7 @@ def test_settings_that_change_the_maths_are_refused(name, key, value, tmp_path):
         ("gemma4", {"layer_types": [tiny.F]}, "layer_types.*6 long"),
         ("gemma4", {"layer_types": [tiny.F] * 5 + [tiny.S]}, "last layer"),
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
-        ("gemma4_moe", {"top_k_experts": 9}, "9 of 8 experts"),
+        ("gemma4_moe", {"top_k_experts": 9}, "9 of 6 experts"),
     ],
 )
 def test_configs_that_make_no_sense(name, changes, message, tmp_path):

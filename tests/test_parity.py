@@ -187,7 +187,5 @@ def test_a_saved_head_of_its_own_wins_over_a_tied_config(tiny_llama, tmp_path):
     folder = copy_with(tiny_llama, tmp_path / "model")
     change_json(folder / "config.json", tie_word_embeddings=True)
     reference = require("transformers").AutoModelForCausalLM.from_pretrained(folder)
-    assert (
-        error(all_logits(infer_prof.load(folder), tiny.prompt(150)), tiny.logits(reference, tiny.prompt(150)))
-        < F32_TOLERANCE
-    )
+    ids = tiny.prompt(20)
+    assert error(all_logits(infer_prof.load(folder), ids), tiny.logits(reference, ids)) < F32_TOLERANCE

@@ -32,7 +32,7 @@ _LEAST_TOKENS = 256
 _PAST_WINDOW = 64
 _LONGEST_DEFAULT_WINDOW = 1024
 
-# The most error that a stage may add, by the coarsest rounding in it. Each is a few times what that rounding gives.
+# The most error that a stage may add, by the coarsest rounding in it. Each leaves room above what that rounding gives.
 _F16_CACHE = 0.005
 _BF16 = 0.03
 _INT8 = 0.08
@@ -203,5 +203,8 @@ def _warn(data: ReportData, source: Source, tokens: int) -> None:
         message = f"The prompt fits in the window of {window} tokens, so sliding was not checked."
         record.warn(data, "within_window", f"{message} Use -p {window + _PAST_WINDOW}.")
     if data["check"]["prompt"] == "random":
-        message = "The tokens are random, so KL and top-1 agreement may differ on real text. Give --prompt-file."
-        record.warn(data, "random_prompt", message)
+        message = "The tokens are random, so KL and top-1 agreement may differ on real text."
+        record.warn(data, "random_prompt", message + " Give text with --prompt-file." * source.has_tokenizer)
+    else:
+        for message in source.tokenizer.warnings:
+            record.warn(data, "tokenizer", message)

@@ -6,6 +6,7 @@ import pytest
 from support import gguf_writer, tiny
 from support import ollama as ollama_server
 from support import smollm2 as smollm2_files
+from support.probes import probes  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

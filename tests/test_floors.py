@@ -5,32 +5,11 @@ import time
 import infer_prof
 import pytest
 from infer_prof import _core
-from infer_prof.experiments import ceilings
+from support.probes import L3, MEMORY
 from support.reports import codes, message, prose
 from support.scripted import scripted
 
-MEMORY, L3, L1 = 10e9, 50e9, 200e9
 GB = 10**9
-
-
-@pytest.fixture
-def probes(monkeypatch):
-    """The thread count of each arithmetic probe. A real machine can't be made to have round ceilings."""
-    calls = []
-
-    def read_bandwidth(threads, size_bytes, repeat, isa):
-        best = L1 if size_bytes < 1 << 20 else L3 if size_bytes < 32 << 20 else MEMORY
-        return [threads * best * share for share in (0.5, 1.0, 0.9)]
-
-    def peak_flops(threads, repeat, isa):
-        calls.append(threads)
-        return {"f32": [threads * 80e9, threads * 100e9], "int8": [threads * 400e9]}
-
-    monkeypatch.setattr(_core, "read_bandwidth", read_bandwidth)
-    monkeypatch.setattr(_core, "peak_flops", peak_flops)
-    ceilings.forget()
-    yield calls
-    ceilings.forget()
 
 
 def profile(*laps, threads=1, **script):

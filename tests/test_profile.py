@@ -1,6 +1,7 @@
 """`profile`, `bench`, `gemma` and `machine` on the real engine, and beside real peers."""
 
 import os
+import shutil
 
 import infer_prof
 import pytest
@@ -9,7 +10,7 @@ from infer_prof.report.schema import COMPONENTS
 from support import tiny
 from support.ollama import free_address
 from support.peers import require
-from support.reports import codes, page, prose
+from support.reports import codes, page, prose, widest
 
 SMALL = {"prompt_tokens": 24, "new_tokens": 4, "repeat": 2}
 
@@ -120,13 +121,13 @@ def test_three_runtimes_in_one_table(tiny_llama, tiny_llama_gguf):
     assert [(run["status"], run["prompt_tokens"], run["new_tokens"]) for run in report.runs] == [("ok", 24, 4)] * 3
     assert list(row(report, "attention")) == [0, 1, 2]
     assert "component native torch:device=cpu llama.cpp" in prose(report)
-    assert max(map(len, page(report).splitlines())) <= 80
+    assert widest(page(report)) <= 80
 
 
 def test_gemma_shows_all_its_sections_in_80_columns(tiny_gemma4):
     report = infer_prof.gemma(tiny_gemma4, **SMALL)
     shown = page(report)
-    assert max(map(len, shown.splitlines())) <= 80
+    assert widest(shown) <= 80
     assert "…" not in shown
     for words in (
         *("cold first token", "peak memory", "TPOT", "Prefill by component", "Decode by component", "sliding", "KV←L"),
@@ -166,6 +167,17 @@ def test_random_weights_are_labelled_and_predict_nothing(tiny_gemma4):
     assert (report.model["random_weights"], prediction["top"], prediction["continuation"]) == (True, None, None)
     assert prediction["latency_s"] > prediction["layer_mean_s"] > 0
     assert "random weights" in prose(report)
+
+
+@pytest.mark.parametrize("has_weights", [True, False])
+def test_the_default_model_is_random_unless_its_weights_are_here(tiny_gemma4, tmp_path, monkeypatch, has_weights):
+    shutil.copy(tiny_gemma4 / "config.json", tmp_path)
+    monkeypatch.setattr("infer_prof.experiments.gemma.E2B", str(tiny_gemma4 if has_weights else tmp_path))
+    report = infer_prof.gemma(**SMALL)
+    assert (report.model["random_weights"], report.data["prediction"]["top"] is None) == (not has_weights,) * 2
+    if not has_weights:
+        with pytest.raises(InferProfError, match="has no weights"):
+            infer_prof.gemma(tmp_path)
 
 
 def test_another_family_shows_only_its_own_parts(tiny_llama):

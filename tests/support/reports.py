@@ -25,3 +25,8 @@ def page(report):
 def prose(report):
     """The page without its line breaks, to look for a sentence in."""
     return " ".join(page(report).split())
+
+
+def widest(shown):
+    """Shell lines are never broken, so they don't count."""
+    return max(len(line) for line in shown.splitlines() if not line.startswith("    infer-prof "))

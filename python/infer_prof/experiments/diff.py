@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from infer_prof import defaults
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import record
@@ -23,6 +25,7 @@ _MODEL_KEYS = ("name", "architecture", "random_weights", "hidden_size", "vocab_s
 # These say that the figures of a report are in doubt.
 _DOUBTS = ("noisy", "drift", "busy_machine", "oversubscribed", "page_faults", "swapping", "interrupted")
 _MEMORY_TOLERANCE = 0.05
+_LAYERS_TO_OUTVOTE = 3
 # Settings whose difference another note tells of.
 _IMPLIED = ("prompt_tokens", "new_tokens", "threads", "model", "weight_bytes", "weight_types")
 
@@ -166,17 +169,26 @@ def _change(
 
 
 def _parts(name: str, old: Phase, new: Phase, fused: list[tuple[str, str]]) -> Iterator[Change]:
-    def split(field: Literal["component", "layer"], wanted: list[Any]) -> tuple[list[Span], list[list[float]]]:
-        sides = [[span for span in phase["spans"] if span[field] in wanted] for phase in (old, new)]
-        return sides[0], [breakdown.samples_of(*side) for side in zip(sides, (old, new), strict=True)]
+    def spans(phase: Phase, field: Literal["component", "layer"], wanted: list[Any]) -> list[Span]:
+        return [span for span in phase["spans"] if span[field] in wanted]
 
     for group in comparison.component_groups(new, old, fused):
-        spans, samples = split("component", group)
-        is_product = bool(breakdown.PRODUCTS.intersection(group))
-        peer_group = f"products, {breakdown.totals(spans, old)['bound'] or 'unknown'} bound" if is_product else None
+        bound = breakdown.totals(spans(old, "component", group), old)["bound"]
+        peer_group = f"products, {bound or 'unknown'} bound" if breakdown.PRODUCTS.intersection(group) else None
+        samples = (_steadied(spans(phase, "component", group), phase) for phase in (old, new))
         yield _change("component", name, "+".join(group), peer_group, *samples)
     for layer in sorted({span["layer"] for span in old["spans"] if span["layer"] is not None}):
-        yield _change("layer", name, f"L{layer}", "layers", *split("layer", [layer])[1])
+        samples = (breakdown.samples_of(spans(phase, "layer", [layer]), phase) for phase in (old, new))
+        yield _change("layer", name, f"L{layer}", "layers", *samples)
+
+
+def _steadied(spans: list[Span], phase: Phase) -> list[float]:
+    """Their time in each request, without stalls, which strike one layer of one request. The metrics keep those."""
+    times_s = np.array([span["samples"] for span in spans])
+    if len(spans) < _LAYERS_TO_OUTVOTE or times_s.min() <= 0:
+        return breakdown.samples_of(spans, phase)
+    paces = np.median(times_s / np.median(times_s, axis=1, keepdims=True), axis=0)
+    return [float(seconds) for seconds in paces * np.median(times_s / paces, axis=1).sum()]
 
 
 def _unlike(old: Any, new: Any, keys: tuple[str, ...]) -> list[str]:

@@ -93,12 +93,8 @@ class _Subject:
             after_s = {name: seconds for name, seconds in predicted.items() if seconds}
             if not after_s:
                 continue
-            converted = forecasts.converted_bytes(run, model, recipe)
-            spans = [
-                span for span in self._phases["decode"]["spans"] if (span["layer"], span["component"]) in converted
-            ]
-            old_bytes = sum((span["bytes"] or 0) - (span["activation_bytes"] or 0) for span in spans)
-            new_bytes = sum(size_bytes for size_bytes, _ in converted.values())
+            sizes = forecasts.converted_bytes(run, model, recipe).values()
+            old_bytes, new_bytes = sum(old for old, _, _ in sizes), sum(new for _, new, _ in sizes)
             if old_bytes >= _LEAST_SPEEDUP * new_bytes:
                 yield self._change(
                     "weights",

@@ -8,68 +8,56 @@ _Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")
 RECIPES = {"q8_0": _Q8_0, "q4_0": _Q4_0}
 _BLOCK_VALUES, _K_BLOCK_VALUES = 32, 256
 # Integer kernels also apply scales, so they reach less of their peak than float kernels do of theirs.
-_SHARE_OF_FLOAT_EFFICIENCY = {"int8": 0.9, "int6": 0.7}
-# A product that is bound by memory still pays this part of its arithmetic, which the reads don't wholly hide.
-_UNHIDDEN_ARITHMETIC = 0.5
+_REACH = {"int8": 0.9, "int6": 0.65}
 
 
 def _stored_bytes(span: Span) -> int:
     return (span["bytes"] or 0) - (span["activation_bytes"] or 0)
 
 
-def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int | None, str], tuple[float, str]]:
-    """(layer, component) -> the bytes that a decode step would read, and the instruction kind, for each product."""
+def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int | None, str], tuple[int, float, str]]:
+    """(layer, component) -> the bytes that a decode step reads, those it would read, and the instruction kind."""
     hidden_size, result = model.get("hidden_size") or 0, {}
     decode = (run["phases"] or {}).get("decode")
     if decode is None or not hidden_size or hidden_size % _BLOCK_VALUES:
         return {}
     for span in decode["spans"]:
-        if span["component"] in breakdown.PRODUCTS and span["flops"]:
+        if span["component"] in breakdown.PRODUCTS and span["flops"] and _stored_bytes(span):
             weight_bytes, kind = RECIPES[recipe]
             if span["component"] == "lm_head" and recipe == "q4_0":
                 weight_bytes, kind = _Q8_0 if hidden_size % _K_BLOCK_VALUES else _Q6_K
             if span["component"] == "ple" and span["layer"] is None:  # Its projection keeps the stored type.
                 continue
             weights = span["flops"] / 2 / run["settings"]["batch"]
-            result[span["layer"], span["component"]] = weights * weight_bytes, kind
+            result[span["layer"], span["component"]] = _stored_bytes(span), weights * weight_bytes, kind
     return result
 
 
 def with_weights(run: Run, name: str, model: ModelInfo, recipe: str, ceilings: Ceilings) -> float | None:
-    """Each product keeps the read rate that decode reached, and the share of the peak that prefill reached."""
+    """A product's time scales as its reading plus its arithmetic, at the share of the peak that prefill reached."""
     phases, converted = run["phases"] or {}, converted_bytes(run, model, recipe)
-    peaks = {kind: max(samples) for kind, samples in ceilings["peak"].items()}
-    if not converted or not {kind for _, kind in converted.values()} <= peaks.keys():
+    peaks = {kind: max(samples) * _REACH.get(kind, 1.0) for kind, samples in ceilings["peak"].items()}
+    if not (converted and phases[name]["floor_s"] and {kind for _, _, kind in converted.values()} <= peaks.keys()):
         return None
+    read_bytes_s = floors.read_bytes_s(ceilings, phases[name]["working_set_bytes"] or 0)
 
     def products(phase: Phase) -> list[Span]:
         return [span for span in phase["spans"] if (span["layer"], span["component"]) in converted]
 
     def at_peak_s(span: Span) -> float:
-        kinds = span["flops_by_kind"].items()
-        return sum(flops / peaks[kind] / _SHARE_OF_FLOAT_EFFICIENCY.get(kind, 1.0) for kind, flops in kinds)
+        return sum(flops / peaks[kind] for kind, flops in span["flops_by_kind"].items())
 
     computing = [span for span in products(phases["prefill"]) if span["bound"] == "compute"]
-    efficiency = sum(map(at_peak_s, computing)) / sum(span["seconds"] for span in computing) if computing else 1.0
-    old_bytes = {(span["layer"], span["component"]): _stored_bytes(span) for span in products(phases["decode"])}
-    new_set_bytes = round(sum(size for size, _ in converted.values()))
-    limit_bytes_s = floors.read_bytes_s(ceilings, sum(old_bytes.values()))
-    # Smaller weights may come to fit in a cache, but only a probe of about their size can vouch for that.
-    probes = [probe for probe in ceilings["read"] if new_set_bytes <= probe["working_set_bytes"]]
-    gain = max((max(probe["samples"]) / limit_bytes_s for probe in probes), default=1.0)
-
-    def time_s(read_s: float, compute_s: float) -> float:
-        return max(read_s + _UNHIDDEN_ARITHMETIC * compute_s, compute_s)
+    computing_s = sum(span["seconds"] - _stored_bytes(span) / read_bytes_s for span in computing)
+    slowness = max(computing_s / sum(map(at_peak_s, computing)), 1.0) if computing else 1.0
 
     total_s = phases[name]["seconds"]
     for span in products(phases[name]):
-        key = span["layer"], span["component"]
-        size_bytes, kind = converted[key]
-        old_read_s = _stored_bytes(span) / limit_bytes_s
-        new_read_s = old_read_s * size_bytes / old_bytes[key] / max(gain, 1.0)
-        new_compute_s = (span["flops"] or 0) / peaks[kind] / _SHARE_OF_FLOAT_EFFICIENCY[kind] / efficiency
-        scale = time_s(new_read_s, new_compute_s) / time_s(old_read_s, at_peak_s(span) / efficiency)
-        total_s += span["seconds"] * (scale - 1)
+        old_bytes, new_bytes, kind = converted[span["layer"], span["component"]]
+        read_s = _stored_bytes(span) / read_bytes_s
+        old_s = read_s + slowness * at_peak_s(span)
+        new_s = read_s * new_bytes / old_bytes + slowness * (span["flops"] or 0) / peaks[kind]
+        total_s += span["seconds"] * (new_s / old_s - 1)
     return total_s
 
 

@@ -37,7 +37,7 @@ def _side(side: Side) -> str:
 
 
 def _signed(share: float) -> str:
-    return percent(share, 0, signed=True)
+    return percent(round(share, 2) + 0.0, 0, signed=True)  # Adding zero turns -0 into +0.
 
 
 def _estimate(estimate: Estimate | None) -> str:

@@ -15,7 +15,8 @@ def section(data: ReportData) -> Iterator[RenderableType]:
         return
     runs = data["runs"]
     yield widgets.heading("Findings", names.title(runs, findings[0]["run"]) if len(runs) > 1 else "")
-    yield widgets.facts(
-        (f"{rank}.", Text.assemble(finding["message"], "\n", widgets.command(finding["command"])))
-        for rank, finding in enumerate(findings, 1)
-    )
+    for rank, finding in enumerate(findings, 1):
+        yield widgets.facts([(f"{rank}.", finding["message"])])
+        line = Text.assemble("    ", widgets.command(finding["command"]))
+        line.no_wrap = True
+        yield line

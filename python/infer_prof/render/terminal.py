@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 from collections.abc import Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
+from rich.text import Text
 
 from infer_prof.errors import InferProfError
 from infer_prof.render import widgets
@@ -25,7 +26,11 @@ def show(report: Report, console: Console | None = None) -> None:
     """Every string is plain text to a page: control characters are spelt out, and markup is off."""
     console = console or plain_console()
     renderables = whole_page(map_strings(report.data, printable))
-    console.print(Segments(_trimmed(console, Group(*renderables))), end="")
+    for renderable in renderables:
+        if isinstance(renderable, Text) and renderable.no_wrap:  # A shell line, which a break would spoil for pasting.
+            console.print(renderable, soft_wrap=True)
+        else:
+            console.print(Segments(_trimmed(console, renderable)), end="")
 
 
 def whole_page(data: ReportData) -> list[RenderableType]:
@@ -41,7 +46,7 @@ def whole_page(data: ReportData) -> list[RenderableType]:
     return renderables
 
 
-def _trimmed(console: Console, page: Group) -> Iterator[Segment]:
+def _trimmed(console: Console, page: RenderableType) -> Iterator[Segment]:
     """Without the spaces that fill a table's lines, which get in the way when the page is pasted."""
     for line in console.render_lines(page, pad=False):
         while line and not line[-1].text.strip():

@@ -58,7 +58,7 @@ def test_metrics_follow_their_definitions():
     (run,) = bench(
         scripted("a", ttft_s=(9.0, 0.5, 0.5, 0.5), figures={"server_decode_tok_s": 12.5, "x": float("nan")}), batch=2
     ).runs
-    medians = {name: median(run, name) for name in run["metrics"] if not name.endswith("_faults")}
+    medians = {name: median(run, name) for name in run["metrics"] if name.endswith(("_s", "x"))}
     assert medians == pytest.approx(
         {
             "ttft_s": 0.5,

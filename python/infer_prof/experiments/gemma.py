@@ -60,6 +60,8 @@ def gemma(
     peak = PeakMemory()
     loaded = model if isinstance(model, Model) else _load(planned, progress)
     ids, reason = _question_ids(loaded, text)
+    for message in loaded._source.tokenizer.warnings if reason is None else ():
+        record.warn(data, "tokenizer", message)
     planned = replace(planned, specs=plan.with_loaded(planned.specs, loaded, is_cold=loaded is not model))
     question = Question(text, _ANSWER_TOKENS)
     callers_threads, workload = loaded.threads, planned.workloads[0]

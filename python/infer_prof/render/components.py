@@ -131,14 +131,14 @@ def _layers(data: ReportData, indices: list[int]) -> Iterator[RenderableType]:
     layers = {layer: row for column in columns for layer, row in column.items()}
     if not layers:
         return
-    has_bars = len(indices) == 1
+    has_bars, is_mixed = len(indices) == 1, any(row["attention"] == "sliding" for row in layers.values())
     longest_s = max((row["seconds"] for row in columns[-1].values()), default=0.0)
     table = widgets.table(">layer", "attention", "KV", *(f">{title}" for title in phases), *[""] * has_bars)
     for layer, row in sorted(layers.items()):
         source = row["kv_source"]
         kv = ABSENT if row["attention"] is None else "own" if source is None else f"KV←L{source}"
         times = (duration(column[layer]["seconds"] if layer in column else None) for column in columns)
-        style = "magenta" if row["attention"] == "global" else "cyan"
+        style = "magenta" if is_mixed and row["attention"] == "global" else "cyan"
         bar = widgets.bar(row["seconds"] / longest_s if longest_s else 0.0, 28, style)
         table.add_row(f"L{layer}", row["attention"] or ABSENT, kv, *times, *[bar] * has_bars)
     yield widgets.heading("Layers", detail)

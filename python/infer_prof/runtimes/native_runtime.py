@@ -107,6 +107,8 @@ class NativeRuntime(Runtime[NativeOptions]):
             watch.tick()
 
         sample = Sample(watch.arrivals_s, len(timed[0]), workload.new_tokens, figures={"kv_bytes": decoder.kv_bytes})
+        if request.text is not None and self._source.tokenizer.warnings:
+            sample.warnings["tokenizer"] = " ".join(self._source.tokenizer.warnings)
         if request.instrumented:
             sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
         return sample

@@ -13,6 +13,8 @@ from support.command import command
 from support.reports import message, prose
 from support.scripted import scripted
 
+pytestmark = pytest.mark.usefixtures("probes")
+
 GB = 10**9
 LAYERS = 4
 SHARES = {"qkv_proj": 0.15, "o_proj": 0.1, "ffn_gate_up": 0.4, "ffn_down": 0.2, "attention": 0.13, "norm": 0.01}

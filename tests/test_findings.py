@@ -16,6 +16,8 @@ from support.command import command
 from support.reports import message, page
 from support.scripted import scripted
 
+pytestmark = pytest.mark.usefixtures("probes")
+
 GB = 10**9
 CONFIG = {
     "model_type": "llama",

@@ -86,7 +86,10 @@ class _Subject:
         run, model = self._run, self._data["model"]
         if run["runtime"] != "native" or self._ceilings is None or model is None:
             return
+        measured = {other["label"] for other in self._data["runs"] if other["status"] == "ok"}
         for recipe in forecasts.RECIPES:
+            if (runtime := retest.with_option(self._runtime, "weights", recipe)) in measured:
+                continue
             predicted = {
                 name: forecasts.with_weights(run, name, model, recipe, self._ceilings) for name in self._phases
             }
@@ -100,7 +103,7 @@ class _Subject:
                     "weights",
                     f"Use {recipe} weights: a token then reads {size(new_bytes)} of them, not {size(old_bytes)}.",
                     after_s,
-                    self._command("bench", retest.with_option(self._runtime, "weights", recipe)),
+                    self._command("bench", runtime),
                     f"check --weights {recipe} shows the cost in accuracy.",
                 )
 

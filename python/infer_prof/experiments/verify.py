@@ -1,5 +1,6 @@
 """Rechecks a bundle: its hashes, and every figure of its summary against its raw records."""
 
+import copy
 import itertools
 import json
 import math
@@ -61,6 +62,7 @@ def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData
     # Without `raw`, a derived figure that was planted among the records could stand as its own proof.
     fresh = summary.raw(validation.typed(bundle.with_lines(files, bundle.MEASUREMENTS), bundle.MEASUREMENTS))
     result["kind"] = fresh["kind"]
+    recorded = bundle.without_lines(copy.deepcopy(fresh))
     summary.summarise(fresh)
     if fresh.get("findings_version") == findings.VERSION:
         findings.add(fresh)
@@ -69,7 +71,7 @@ def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData
         message = f"The findings follow other rules, and were not rechecked. Use infer-prof {version} for that."
         record.warn(data, "findings_unchecked", message)
 
-    _compare(result, "summary", claimed, bundle.without_lines(fresh))
+    _compare(result, "summary", claimed, _less_unclaimed(bundle.without_lines(fresh), claimed, recorded))
     facts = {key: value for key, value in manifest.items() if key != "sha256"}
     _compare(result, "manifest", facts, bundle.facts_of(fresh))
     if files[bundle.LOCK] != bundle.lock_of(fresh) or not fresh["software"]["libraries"]:
@@ -80,6 +82,19 @@ def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData
     if "check" in fresh:
         verdict = {"check": fresh["check"], "status": fresh["status"]}
         _compare(result, "records", verdict, _check_verdict(fresh["check"]))
+
+
+def _less_unclaimed(true: Any, claimed: Any, recorded: Any) -> Any:
+    """Without the derived fields that the summary lacks, as one from an older version may: they claim nothing."""
+    if all(isinstance(each, dict) for each in (true, claimed, recorded)):
+        return {
+            key: _less_unclaimed(value, claimed.get(key), recorded.get(key))
+            for key, value in true.items()
+            if key in claimed or key in recorded
+        }
+    if all(isinstance(each, list) and len(each) == len(true) for each in (true, claimed, recorded)):
+        return list(map(_less_unclaimed, true, claimed, recorded))
+    return true
 
 
 def _is_number(value: object) -> bool:

@@ -9,7 +9,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Final, TypeAlias
 
 import numpy as np
 
@@ -26,8 +26,15 @@ _SMALL_PART_NOISE = 2.0
 # The 5% of false alarms that a whole diff may have. The many small parts get little, or they would blunt the rest.
 _FALSE_ALARMS = {"metric": 0.02, "large": 0.025, "small": 0.005}
 _LEAST_PEERS = 2
+# Enough to tell the usual spread. Asking every layer about every other would be slow.
+_SPREAD_PEERS = 7
+_LARGEST_LOG = 100.0
 # Peers that moved by more than this many times the noise have probably changed themselves.
 _DRIFT_SPREADS = 2.0
+
+_SIDES: Final = ("new_samples", "old_samples")
+_Logs: TypeAlias = list[list[float]]
+"""Logarithms of samples, for each of `_SIDES`."""
 
 
 def judge(diff: Diff) -> None:
@@ -44,9 +51,15 @@ def judge(diff: Diff) -> None:
             part["share"] = None if part["scope"] == "metric" else max(part["old_s"] / old_s, part["new_s"] / new_s)
     counts = Counter(_family(change) for parts in passes for change in parts)
     for parts in passes:
-        for change in parts:
-            family = _family(change)
-            _judge(change, _peers(change, parts), 1 - _FALSE_ALARMS[family] / counts[family], diff)
+        peers = {part["name"]: _peers(part, parts) for part in parts}
+        ratios = {part["name"]: _ratios(part, peers[part["name"]]) for part in parts if peers[part["name"]]}
+        for part in parts:
+            family = _family(part)
+            confidence = 1 - _FALSE_ALARMS[family] / counts[family]
+            noise = diff["noise"] * (_SMALL_PART_NOISE if family == "small" else 1.0)
+            part["change"] = _estimate([np.log(part[side]).tolist() for side in _SIDES], noise, confidence)
+            part["relative"] = _relative(part, peers[part["name"]], ratios, noise, confidence)
+            _decide(part, peers[part["name"]], diff)
 
 
 def _typical(samples: Sequence[float]) -> float:
@@ -65,33 +78,33 @@ def _peers(change: Change, parts: list[Change]) -> list[Change]:
     return alike if len(alike) >= _LEAST_PEERS else others if len(others) >= _LEAST_PEERS else []
 
 
-def _estimate(new_logs: Sequence[float], old_logs: Sequence[float], noise: float, confidence: float) -> Estimate:
-    logs = stats.trimmed_difference(new_logs, old_logs, math.sqrt(2) * noise, confidence)
-    low, high = (None if end is None else math.expm1(min(end, 100.0)) for end in (logs["low"], logs["high"]))
-    return {"value": math.expm1(logs["value"]), "low": low, "high": high}
+def _estimate(logs: _Logs, noise: float, confidence: float, usual_variances: list[float] | None = None) -> Estimate:
+    gap = stats.trimmed_difference(logs[0], logs[1], math.sqrt(2) * noise, confidence, usual_variances)
+    low, high = (None if end is None else math.expm1(min(end, _LARGEST_LOG)) for end in (gap["low"], gap["high"]))
+    return {"value": math.expm1(gap["value"]), "low": low, "high": high}
 
 
-def _against(change: Change, peers: list[Change], side: Literal["old_samples", "new_samples"]) -> list[float]:
-    """Request by request. The median passes over one peer that has changed too."""
-    drifts = np.median([np.log(peer[side]) - math.log(peer["old_s"]) for peer in peers], axis=0)
-    return [float(log) for log in np.log(change[side]) - drifts]
+def _ratios(change: Change, peers: list[Change]) -> _Logs:
+    """Its time over its peers' drift, request by request. The median passes over one peer that has changed too."""
+    drifts = (np.median([np.log(peer[side]) - math.log(peer["old_s"]) for peer in peers], axis=0) for side in _SIDES)
+    return [(np.log(change[side]) - drift).tolist() for side, drift in zip(_SIDES, drifts, strict=True)]
 
 
-def _judge(change: Change, peers: list[Change], confidence: float, diff: Diff) -> None:
-    noise = diff["noise"] * (_SMALL_PART_NOISE if _family(change) == "small" else 1.0)
-    own = change["change"] = _estimate(
-        np.log(change["new_samples"]).tolist(), np.log(change["old_samples"]).tolist(), noise, confidence
-    )
-    relative = change["relative"] = None
-    if peers:
-        is_alike = all(peer["peer_group"] == change["peer_group"] is not None for peer in peers)
-        relative = change["relative"] = _estimate(
-            _against(change, peers, "new_samples"),
-            _against(change, peers, "old_samples"),
-            noise * (_PEER_NOISE if is_alike else 1.0),
-            confidence,
-        )
+def _relative(
+    change: Change, peers: list[Change], ratios: dict[str, _Logs], noise: float, confidence: float
+) -> Estimate | None:
+    if not peers:
+        return None
+    logs = ratios[change["name"]]
+    if min(map(len, logs)) < 2 or not all(peer["peer_group"] == change["peer_group"] is not None for peer in peers):
+        return _estimate(logs, noise, confidence)
+    theirs = [ratios.get(peer["name"], logs) for peer in peers[:_SPREAD_PEERS]]
+    usual = [statistics.median(map(stats.trimmed_variance, side)) for side in zip(*theirs, strict=True)]
+    return _estimate(logs, noise * _PEER_NOISE, confidence, usual)
 
+
+def _decide(change: Change, peers: list[Change], diff: Diff) -> None:
+    own, relative = change["change"], change["relative"]
     real = own["value"] if stats.differs(own, 0) else None
     if real is None and relative and stats.differs(relative, 0):
         # If the peers moved further than this part did, it may as well be they that changed.

@@ -12,6 +12,8 @@ from infer_prof.report.schema import Estimate, Metric
 CONFIDENCE = 0.95
 # Beyond this, Student's distribution is as good as normal.
 _MANY_FREEDOMS = 200
+# What a variance that is borrowed from like measurements counts for.
+_USUAL_FREEDOM = 4
 
 
 def describe(samples: Sequence[float]) -> Metric:
@@ -74,16 +76,32 @@ def trimmed_mean(samples: Sequence[float]) -> float:
     return statistics.fmean(_trimmed(samples))
 
 
-def trimmed_difference(new: Sequence[float], old: Sequence[float], extra_std: float, confidence: float) -> Estimate:
-    """Yuen's form of `difference`, which one stalled request can't widen, with a known further spread added."""
+def trimmed_variance(samples: Sequence[float]) -> float:
+    """Of `trimmed_mean`, for two samples or more."""
+    kept = _trimmed(samples)
+    return float(np.var(np.clip(samples, kept[0], kept[-1]))) * len(samples) / (len(kept) * (len(kept) - 1))
+
+
+def trimmed_difference(
+    new: Sequence[float],
+    old: Sequence[float],
+    extra_std: float,
+    confidence: float,
+    usual_variances: Sequence[float] | None = None,
+) -> Estimate:
+    """Yuen's form of `difference`, which one stalled request can't widen, with a known further spread added.
+
+    A handful of samples says little about their variance, so each side's is pooled with what is usual there, if known.
+    """
     value = trimmed_mean(new) - trimmed_mean(old)
     if min(len(new), len(old)) < 2:
         return {"value": value, "low": None, "high": None}
-    sides = []
-    for samples in (new, old):
-        kept = _trimmed(samples)
-        spread = float(np.var(np.clip(samples, kept[0], kept[-1]))) * len(samples)
-        sides.append((spread / (len(kept) * (len(kept) - 1)), len(kept) - 1))
+    sides = [(trimmed_variance(samples), len(_trimmed(samples)) - 1) for samples in (new, old)]
+    if usual_variances:
+        sides = [
+            ((freedom * own + _USUAL_FREEDOM * usual) / (freedom + _USUAL_FREEDOM), freedom + _USUAL_FREEDOM)
+            for (own, freedom), usual in zip(sides, usual_variances, strict=True)
+        ]
     variance, margin = extra_std**2 + sum(variance for variance, _ in sides), 0.0
     if variance:
         doubt = sum((part / variance) ** 2 / freedom for part, freedom in sides)

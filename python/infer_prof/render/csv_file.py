@@ -11,7 +11,7 @@ from infer_prof.report.schema import WORKLOAD_KEYS, ReportData, Run
 
 _COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, "phase", "layer", "item", "measure", "sample", "value", "text")
 _PLACES = ("phase", "layer")
-_NAMES = ("component", "components", "name", "stage", "code", "id", "working_set_bytes")
+_NAMES = ("component", "components", "name", "label", "stage", "id", "working_set_bytes")
 """The first of these that a record in a list has is its `item`."""
 _RUN_FIELDS = (
     *("status", "reason", "settings", "load_s", "compile_s", "cold_ttft_s", "peak_memory_bytes"),

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from rich import table as rich_table
-from rich.padding import Padding
 from rich.text import Text
 
 from infer_prof.render import terminal, widgets
@@ -100,7 +99,8 @@ def of(data: ReportData) -> Document:
         subject=(data["model"] and data["model"]["name"]) or data["machine"]["cpu"],
         byline=joined(
             status if status != "ok" else None,
-            data["created"],
+            "random weights" if data["model"] and data["model"]["random_weights"] else None,
+            data["created"].replace("T", " ").replace("+00:00", " UTC"),
             f"version {software['version']}",
             (software["commit"] or "")[:12],
         ),
@@ -123,8 +123,6 @@ def _table(table: rich_table.Table) -> Facts | Table:
 
 
 def _phrase(content: object, *outer_styles: object) -> Phrase:
-    if isinstance(content, Padding):
-        return _phrase(content.renderable, *outer_styles)
     if not isinstance(content, str | Text):
         raise TypeError(f"A page may hold only text and the widgets' tables, not {type(content).__name__}.")
     text = Text(content) if isinstance(content, str) else content

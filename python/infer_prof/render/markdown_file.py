@@ -12,7 +12,7 @@ from infer_prof.report.privacy import map_strings
 _MOST_OPEN_ROWS = 24
 _WORD = re.compile(r"([\w@#:/+%=?.-]*[\w@#:/])")
 # GitHub turns these into mentions, links and emoji even after a backslash, but not inside a code span.
-_LINKED = re.compile(r"@\w|#\d|://|www\.|:[\w+-]+:|\bGH-\d", re.IGNORECASE)
+_LINKED = re.compile(r"@\w|#\d|://|www\.|(?<!\d):[\w+-]+:|\bGH-\d", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 _BLOCK_MARK = re.compile(r"^(\d*)([-+=.)])(?=[-=\s]|$)")
 
@@ -29,13 +29,19 @@ def _section(section: Section) -> Iterator[str]:
     yield f"### {_escaped(section.title)}" + (f" ({_escaped(section.detail)})" if section.detail else "")
     for block in section.blocks:
         if isinstance(block, Phrase):
-            yield _line(_inline(block))
+            # Indented, a command stays in the list item before it.
+            yield "   " * ("code" in block.pieces[-1].styles) + _line(_inline(block))
         elif isinstance(block, Facts):
-            yield "\n".join("- " + _line(" ".join(map(_inline, row))) for row in block.rows)
+            yield "\n".join(map(_item, block.rows))
         elif len(block.rows) > _MOST_OPEN_ROWS:
             yield f"<details><summary>{len(block.rows)} rows</summary>\n\n{_table(block)}\n\n</details>"
         else:
             yield _table(block)
+
+
+def _item(row: list[Phrase]) -> str:
+    mark, cells = (row[0].text, row[1:]) if re.fullmatch(r"\d+\.", row[0].text) else ("-", row)
+    return f"{mark} {_line(' '.join(map(_inline, cells)))}"
 
 
 def _table(table: Table) -> str:

@@ -78,6 +78,7 @@ def _bars(name: str, colour: str, groups: dict[int, list[dict[str, Any]]], texts
         "textposition": "inside",
         "insidetextanchor": "middle",
         "textangle": 0,
+        "textfont": {"color": "white" if colour == COLOURS[0] else "black"},
         "marker": {"color": colour},
         **tooltips(texts),
     }

@@ -55,7 +55,7 @@ def errors(data: ReportData) -> Iterator[Chart]:
             "name": name,
             "mode": "lines+markers",
             "x": [label(title) for title in titles],
-            "y": values,
+            "y": [value or None for value in values],  # A log axis has no 0.
             "marker": {"color": COLOURS[place], "symbol": SYMBOLS[place]},
             **tooltips(
                 [label(f"{title}, {name}: {number(value)}") for title, value in zip(titles, values, strict=True)]
@@ -65,7 +65,7 @@ def errors(data: ReportData) -> Iterator[Chart]:
     ]
     ends = {"x": [label(titles[0]), label(titles[-1])], "y": [data["check"]["tolerance"]] * 2}
     traces.append({"name": "limit of its own", "mode": "lines", "line": {"color": GREY, "dash": "dash"}, **ends})
-    layout = {"xaxis": {"showgrid": False}, "yaxis": log_axis("relative error", tickformat=".0e")}
+    layout = {"xaxis": {"showgrid": False, "tickangle": -90}, "yaxis": log_axis("relative error", tickformat=".0e")}
     yield Chart("Error by stage", "against transformers", [View("", traces, layout)], is_wide=True)
 
 
@@ -107,4 +107,4 @@ def changes(data: ReportData) -> Iterator[Chart]:
             views.append(
                 View(pair["label"], [trace], {"xaxis": x_axis, "yaxis": rows_axis(titles)}, 80 + 20 * len(rows))
             )
-    yield Chart("Changes", "▶ slower · ◀ faster · ● neither, beyond noise · with intervals", views, is_wide=True)
+    yield Chart("Changes", "▶ slower · ◀ faster · ● no clear change · with intervals", views, is_wide=True)

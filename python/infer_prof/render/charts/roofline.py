@@ -11,6 +11,7 @@ from infer_prof.report import breakdown, floors, names
 from infer_prof.report.schema import Ceilings, ReportData, Run
 
 _SYMBOLS = {"prefill": "diamond", "decode": "circle"}
+_STROKES = {"solid": "——", "dot": "······", "dash": "– – –"}
 
 
 def roofline(data: ReportData) -> Iterator[Chart]:
@@ -54,20 +55,15 @@ def _view(name: str, run: Run, rows: list[dict[str, Any]], ceilings: Ceilings, p
         _marks(part, colour, [row for row in rows if row["component"] == part]) for part, colour in palette.items()
     ]
     marks.append(_marks(components.REST, GREY, [row for row in rows if row["component"] not in palette]))
-    highest = ", ".join(roof["name"] for roof in roofs[2:])
+    key = "<br>".join(f"{roof['name']} {_STROKES[roof['line']['dash']]}" for roof in reversed(roofs))
+    corner = {"xref": "paper", "yref": "paper", "x": 1, "y": 0, "xanchor": "right", "yanchor": "bottom"}
     layout = {
         "xaxis": log_axis("FLOPs a byte", range=[math.log10(left), math.log10(right)]),
         "yaxis": log_axis("GFLOP/s"),
-        "annotations": [
-            _caption(highest, right, top, xanchor="right", yanchor="bottom"),
-            *(_caption(roof["name"], left, roof["y"][0], xanchor="left", yanchor="top") for roof in roofs[:2]),
-        ],
+        "legend": {"itemsizing": "constant"},
+        "annotations": [{"text": key, "align": "right", "showarrow": False, "font": {"size": 11}, **corner}],
     }
-    return View(
-        name,
-        [*roofs, *(trace for trace in reversed(marks) if trace["x"])],
-        {**layout, "legend": {"traceorder": "reversed"}},
-    )
+    return View(name, [*roofs, *(trace for trace in marks if trace["x"])], layout)
 
 
 def _roof(name: str, x: list[float], y: list[float], dash: str) -> Json:
@@ -81,10 +77,6 @@ def _roof(name: str, x: list[float], y: list[float], dash: str) -> Json:
         "showlegend": False,
         "hoverinfo": "skip",
     }
-
-
-def _caption(text: str, x: float, y: float, **anchors: str) -> Json:
-    return {"text": text, "x": math.log10(x), "y": math.log10(y), "showarrow": False, "font": {"size": 11}, **anchors}
 
 
 def _marks(name: str, colour: str, rows: list[dict[str, Any]]) -> Json:

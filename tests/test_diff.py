@@ -132,6 +132,8 @@ def test_fail_above_sets_the_exit_status(base, tmp_path):
     assert command("diff", old, new, "--fail-above", 25)[0] == 0
     assert command("diff", new, old, "--fail-above", 0)[0] == 0
     assert command("diff", old, new)[0] == 0
+    for arguments in (("diff", old, new), ("verify", old)):
+        assert "would overwrite an input" in command(*arguments, "-o", old)[2]
 
 
 def test_a_small_part_is_named_but_fails_nothing(base):

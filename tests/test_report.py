@@ -122,6 +122,7 @@ def test_saving_through_a_link_keeps_the_link(report, tmp_path):
         ("/home/bob/m and C:\\Users\\bob\\m", "~/m and ~\\m"),
         ("/tmp/pytest-of-ada/m", "/tmp/pytest-of-USER/m"),
         ("openai:url=https://bob:pw@host/v1?key=abc,model=m", "openai:url=https://host/v1?***,model=m"),
+        ("../../ada/m.gguf", "../../USER/m.gguf"),
         ("401: bad key sk-0123456789", "401: bad key ***"),
         ("ada/model in /srv/adam, none", "ada/model in /srv/adam, none"),
     ],

@@ -6,6 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from infer_prof import defaults
+from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
@@ -33,4 +34,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from infer_prof.experiments.diff import diff
 
+    flags.keep_inputs(args, args.old, args.new)
     return diff(args.old, args.new, fail_above=args.fail_above, noise=args.noise, progress=progress)

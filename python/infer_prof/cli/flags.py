@@ -1,10 +1,12 @@
 """Flags that several sub-commands share. Ranges are checked by the experiments, for Python callers too."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
 from infer_prof import defaults, files
+from infer_prof.errors import InferProfError
 
 MODEL_HELP = "a hub id, a folder, a .gguf file or ollama:NAME"
 
@@ -27,6 +29,14 @@ def add_output(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also save the report; the ending picks the format (repeatable)",
     )
+
+
+def keep_inputs(args: argparse.Namespace, *inputs: str) -> None:
+    """Refuses an output that would replace what is being compared or checked."""
+    taken = {os.path.realpath(os.path.expanduser(path)) for path in inputs}  # noqa: PTH111
+    for path in args.output:
+        if os.path.realpath(os.path.expanduser(path)) in taken:  # noqa: PTH111
+            raise InferProfError(f"-o {path} would overwrite an input. Choose another name.")
 
 
 def add_threads(parser: argparse._ActionsContainer, *, sweeps: bool = False) -> None:

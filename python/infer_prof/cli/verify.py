@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from infer_prof.cli import flags
+
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
     from infer_prof.report import Report
@@ -20,4 +22,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from infer_prof.experiments.verify import verify
 
+    flags.keep_inputs(args, args.bundle)
     return verify(args.bundle, progress=progress)

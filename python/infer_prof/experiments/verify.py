@@ -117,7 +117,8 @@ def _compare(result: Verification, where: str, claimed: Any, true: Any) -> None:
         return
     if _is_number(claimed) and _is_number(true):
         result["figures"] += 1
-        is_same = math.isclose(claimed, true, rel_tol=_TOLERANCE, abs_tol=1e-15)
+        is_count = isinstance(true, int)
+        is_same = claimed == true if is_count else math.isclose(claimed, true, rel_tol=_TOLERANCE, abs_tol=1e-15)
     else:
         is_same = type(claimed) is type(true) and claimed == true
     if not is_same:

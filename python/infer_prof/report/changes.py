@@ -86,8 +86,11 @@ def _estimate(logs: _Logs, noise: float, confidence: float, usual_variances: lis
 
 def _ratios(change: Change, peers: list[Change]) -> _Logs:
     """Its time over its peers' drift, request by request. The median passes over one peer that has changed too."""
-    drifts = (np.median([np.log(peer[side]) - math.log(peer["old_s"]) for peer in peers], axis=0) for side in _SIDES)
-    return [(np.log(change[side]) - drift).tolist() for side, drift in zip(_SIDES, drifts, strict=True)]
+    logs = []
+    for side in _SIDES:
+        drifts = np.median([np.log(peer[side]) - math.log(peer["old_s"]) for peer in peers], axis=0)
+        logs.append((np.log(change[side]) - drifts).tolist())
+    return logs
 
 
 def _relative(

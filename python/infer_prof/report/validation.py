@@ -11,6 +11,8 @@ from infer_prof.report import summary
 from infer_prof.report.schema import SCHEMA, ReportData
 
 _REMEDY = "Give a file that was written with -o FILE.json or -o FILE.zip."
+_SECTIONS = {"gemma": "ollama", "check": "check", "diff": "diff", "verify": "verify"}
+"""Kind -> the section that it always has."""
 FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What working out a summary raises if the fields have the right types but don't fit together."""
 
@@ -60,7 +62,7 @@ def check_schema_number(data: object, name: str) -> None:
 def typed(data: Any, name: str) -> ReportData:
     """`data` itself, if every field has its type. Fields that this version doesn't know are kept."""
     check_schema_number(data, name)
-    if absent := sorted(ReportData.__required_keys__ - data.keys()):
+    if absent := sorted({*ReportData.__required_keys__, _SECTIONS.get(str(data.get("kind")), "kind")} - data.keys()):
         raise InferProfError(f"{name} is not a whole report: it lacks {', '.join(absent)}. {_REMEDY}")
     try:
         _adapter().validate_python(data, strict=True)

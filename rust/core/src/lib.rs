@@ -10,6 +10,8 @@ pub mod memory;
 pub mod model;
 pub mod ops;
 pub mod pool;
+#[cfg(test)]
+mod tests;
 pub mod timing;
 pub mod weights;
 

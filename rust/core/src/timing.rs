@@ -6,53 +6,46 @@ use std::time::{Duration, Instant};
 use crate::cost::Cost;
 use crate::error::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Component {
-    Embedding,
-    Ple,
-    Norm,
-    QkvProj,
-    QkNorm,
-    VNorm,
-    Rope,
-    KvCache,
-    Attention,
-    OProj,
-    FfnGateUp,
-    FfnDown,
-    MoeRouter,
-    Residual,
-    LayerScalar,
-    LmHead,
-    Sample,
+macro_rules! components {
+    ($($variant:ident $name:literal)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Component {
+            $($variant),*
+        }
+
+        impl Component {
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// As reports spell it.
+            pub fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+        }
+    };
+}
+
+components! {
+    Embedding "embedding"
+    Ple "ple"
+    Norm "norm"
+    QkvProj "qkv_proj"
+    QkNorm "qk_norm"
+    VNorm "v_norm"
+    Rope "rope"
+    KvCache "kv_cache"
+    Attention "attention"
+    OProj "o_proj"
+    FfnGateUp "ffn_gate_up"
+    FfnDown "ffn_down"
+    MoeRouter "moe_router"
+    Residual "residual"
+    LayerScalar "layer_scalar"
+    LmHead "lm_head"
+    Sample "sample"
 }
 
 /// Components that have no lap of their own, each with the one that it is timed in.
 pub const FUSED: [(&str, Component); 1] = [("ffn_act", Component::FfnGateUp)];
-
-impl Component {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Embedding => "embedding",
-            Self::Ple => "ple",
-            Self::Norm => "norm",
-            Self::QkvProj => "qkv_proj",
-            Self::QkNorm => "qk_norm",
-            Self::VNorm => "v_norm",
-            Self::Rope => "rope",
-            Self::KvCache => "kv_cache",
-            Self::Attention => "attention",
-            Self::OProj => "o_proj",
-            Self::FfnGateUp => "ffn_gate_up",
-            Self::FfnDown => "ffn_down",
-            Self::MoeRouter => "moe_router",
-            Self::Residual => "residual",
-            Self::LayerScalar => "layer_scalar",
-            Self::LmHead => "lm_head",
-            Self::Sample => "sample",
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Lap {

@@ -45,9 +45,12 @@ impl LayerCache {
 
     /// Lets go of the pages that no query from `position` on can see.
     fn slide(&mut self, position: usize) {
-        while (self.first_page + 1) * PAGE <= self.visible(position).start {
-            self.spare = self.pages.pop_front();
-            self.first_page += 1;
+        let left = self.visible(position).start / PAGE - self.first_page;
+        self.first_page += left;
+        let mut pages = self.pages.drain(..left);
+        // Token by token, a page leaves just before another is needed. What a long pass added goes back to the system.
+        if left == 1 {
+            self.spare = pages.next();
         }
     }
 

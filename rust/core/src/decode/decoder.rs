@@ -7,6 +7,7 @@ use crate::model::{Model, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::{Component, Stopwatch};
 
+#[derive(Clone)]
 pub struct Decoder {
     pub sequences: Sequences,
     sampler: Sampler,

@@ -22,6 +22,7 @@ impl Sampling {
 /// A token this far below the best, in nats, is under 1e-13 as likely, so all of them together don't count.
 const NEGLIGIBLE: f32 = 30.0;
 
+#[derive(Clone)]
 pub struct Sampler {
     settings: Sampling,
     rng: fastrand::Rng,

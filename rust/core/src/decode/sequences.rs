@@ -29,6 +29,7 @@ impl<'a> Feed<'a> {
     }
 }
 
+#[derive(Clone)]
 pub struct Sequences {
     caches: Vec<KvCache>,
     /// A call ended half-way, so the layers disagree on what has been seen.

@@ -14,9 +14,10 @@ use super::vector::{across, exp, scale_by};
 use crate::memory::grown;
 
 /// The positions in a page.
-pub const PAGE: usize = 64;
+pub const PAGE: usize = 128;
 /// The most keys whose scores are held at once. The softmax is rescaled between spans.
 const SPAN: usize = DEPTH;
+const MEMORY_PAGE_HALVES: usize = 4096 / size_of::<f16>();
 
 /// Two steps of a panel, which keeps a page on cache lines.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -128,25 +129,55 @@ impl Rows {
         Gathered { largest: self.largest[row], total: self.totals[row], weighted }
     }
 
-    /// Takes in the `keys` that each row may see. `page(n)` holds the positions from `n * PAGE` on.
+    /// Takes in the `keys` that each row may see. `page(n)` holds the positions from `n * PAGE` on, up to `end`.
     ///
     /// Spans are cut at fixed positions, and a key that a row does not see adds an exact zero. So a row's result does
     /// not depend on the rows beside it.
-    pub fn attend<'a>(&mut self, isa: Isa, head: usize, keys: Range<usize>, page: impl Fn(usize) -> &'a Page) {
+    pub fn attend<'a>(
+        &mut self,
+        isa: Isa,
+        head: usize,
+        keys: Range<usize>,
+        end: usize,
+        page: impl Fn(usize) -> &'a Page,
+    ) {
         let keys = keys.start / LANES * LANES..keys.end.next_multiple_of(LANES);
         for span in pieces(keys, SPAN) {
-            with_simd!(isa, |s| self.attend_span(s, head, span.clone(), &page));
+            with_simd!(isa, |s| self.attend_span(s, head, span.clone(), end, &page));
         }
     }
 
     #[inline(always)]
-    fn attend_span<'a, S: Simd>(&mut self, s: S, head: usize, span: Range<usize>, page: &impl Fn(usize) -> &'a Page) {
+    fn attend_span<'a, S: Simd>(
+        &mut self,
+        s: S,
+        head: usize,
+        span: Range<usize>,
+        end: usize,
+        page: &impl Fn(usize) -> &'a Page,
+    ) {
         let (dim, rows) = (self.head_dim, self.visible.len());
         let matrices = |position: usize| {
             let page = page(position / PAGE);
             assert_eq!(page.head_dim, dim);
             page.head(head)
         };
+        // Pages lie anywhere, so each product prefetches the matrix that the next one reads: the span's keys, then
+        // its values, then the keys that follow.
+        let after_keys =
+            |position: usize| if position < span.end { matrices(position).0 } else { matrices(span.start).1 };
+        let after_values = |position: usize| {
+            if position < span.end { matrices(position).1 } else { matrices(position.min(end - 1)).0 }
+        };
+        // A stream stalls wherever it enters memory whose address is not yet translated. This starts those look-ups
+        // side by side, for this span and the next.
+        for part in pieces(span.start..end.min(span.end + span.len()), PAGE) {
+            let (keys, values) = matrices(part.start);
+            keys.iter()
+                .chain(values)
+                .step_by(MEMORY_PAGE_HALVES)
+                .for_each(|half| s.prefetch((&raw const *half).cast()));
+        }
         for scores in &mut self.scores[..rows] {
             scores.0[..span.len()].fill(0.0);
         }
@@ -155,6 +186,7 @@ impl Rows {
             for chunk in 0..dim.div_ceil(DEPTH) {
                 let product = Product {
                     weights: keys[chunk * DEPTH * LANES..].as_ptr().cast(),
+                    ahead: after_keys(part.end)[chunk * DEPTH * LANES..].as_ptr().cast(),
                     panel_stride: dim * LANES * size_of::<f16>(),
                     panels: part.len() / LANES,
                     input: self.queries[chunk * rows..].as_ptr().cast(),
@@ -174,6 +206,7 @@ impl Rows {
         for part in pieces(span.clone(), PAGE) {
             let product = Product {
                 weights: matrices(part.start).1[part.start % PAGE * LANES..].as_ptr().cast(),
+                ahead: after_values(part.end).as_ptr().cast(),
                 panel_stride: PAGE * LANES * size_of::<f16>(),
                 panels: dim.div_ceil(LANES),
                 input: self.scores.as_ptr().cast::<f32>().wrapping_add(part.start - span.start).cast(),

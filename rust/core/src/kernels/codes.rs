@@ -31,7 +31,7 @@ impl<S: Simd> Chunk<S> {
     }
 
     #[inline(always)]
-    fn field<T: Pod>(self, row_byte: usize) -> T {
+    pub fn field<T: Pod>(self, row_byte: usize) -> T {
         // SAFETY: `new`'s caller vouches for the blocks, and the readers below stay inside them.
         unsafe { self.start.add(row_byte * LANES).cast::<T>().read_unaligned() }
     }
@@ -59,16 +59,29 @@ impl<S: Simd> Chunk<S> {
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
 pub trait Codes {
-    /// The width of a code. Codes of 8 bits are signed where the CPU has a signed dot product.
+    /// The width of a code. Codes of 8 bits have no offset, and are 128 too high where the CPU has no signed dot product.
     const BITS: usize;
     /// The scales in a block: 1 or 2.
     const GROUPS: usize = 1;
+    /// Blocks differ in layout, so they read faster as constants.
+    const SUPER_BLOCKS: bool = false;
+    /// How far a block's reads can lie beyond its share of the chunk. The prefetch must lead by that much more.
+    const LEAD_BYTES: usize = 0;
     /// What a block of a panel takes, on average, or 0 for scratch that needs no prefetch.
     const STREAM_BYTES: usize;
 
     fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I;
     /// Scale and offset.
     fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F);
+}
+
+/// Calls `step` with 0 to 7 as constants, which the compiler would not always make of a loop.
+#[inline(always)]
+pub fn eight_times(mut step: impl FnMut(usize)) {
+    macro_rules! steps {
+        ($($index:literal)*) => { $(step($index);)* };
+    }
+    steps!(0 1 2 3 4 5 6 7);
 }
 
 pub struct Q8_0;
@@ -90,8 +103,7 @@ impl Codes for Q8_0 {
 
     #[inline(always)]
     fn affine<S: Simd>(chunk: Chunk<S>, block: usize, _: usize) -> (S::F, S::F) {
-        let (s, scale) = (chunk.s, chunk.half(block * DType::Q8_0.block_bytes()));
-        (scale, if S::SIGNED_DOT { S::F::zeroed() } else { s.mul(scale, s.splat(-128.0)) })
+        (chunk.half(block * DType::Q8_0.block_bytes()), S::F::zeroed())
     }
 }
 
@@ -122,6 +134,8 @@ impl<const BITS: usize, const MIN: bool> Codes for Small<BITS, MIN> {
 
 impl<const BITS: usize> Codes for AffineK<BITS> {
     const BITS: usize = BITS;
+    const SUPER_BLOCKS: bool = true;
+    const LEAD_BYTES: usize = if BITS == 5 { 1024 } else { 512 };
     const STREAM_BYTES: usize = (2 + 4 * BITS) * LANES;
 
     #[inline(always)]
@@ -148,6 +162,8 @@ impl<const BITS: usize> Codes for AffineK<BITS> {
 impl Codes for Q6K {
     const BITS: usize = 6;
     const GROUPS: usize = 2;
+    const SUPER_BLOCKS: bool = true;
+    const LEAD_BYTES: usize = 3072;
     const STREAM_BYTES: usize = DType::Q6_K.block_bytes() * LANES / BLOCKS;
 
     #[inline(always)]
@@ -163,48 +179,5 @@ impl Codes for Q6K {
         let on_top = s.shl(chunk.field(192 + index / 4 * 4), 24 - index as u32 % 4 * 8);
         let scale = s.mul(chunk.half(208), s.to_float(s.shr_signed(on_top, 24)));
         (scale, s.mul(scale, s.splat(-32.0)))
-    }
-}
-
-/// A block with a byte for each code and its scales as floats, for many tokens to share.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub struct OpenBlock {
-    codes: [[u32; LANES]; STEPS],
-    affine: [[[f32; LANES]; 2]; 2],
-}
-
-#[inline(always)]
-pub fn unpack<S: Simd, C: Codes>(chunk: Chunk<S>, out: &mut [OpenBlock]) {
-    for (block, out) in out.iter_mut().enumerate() {
-        for (step, out) in out.codes.iter_mut().enumerate() {
-            *out = bytemuck::cast(C::codes(chunk, block, step));
-        }
-        for group in 0..C::GROUPS {
-            let (scale, offset) = C::affine(chunk, block, group);
-            out.affine[group] = [chunk.s.lanes(scale), chunk.s.lanes(offset)];
-        }
-    }
-}
-
-/// Reads what [`unpack`] wrote.
-pub struct Open<const BITS: usize, const GROUPS: usize>;
-
-const OPEN_ROW_BYTES: usize = size_of::<OpenBlock>() / LANES;
-
-impl<const BITS: usize, const GROUPS: usize> Codes for Open<BITS, GROUPS> {
-    const BITS: usize = BITS;
-    const GROUPS: usize = GROUPS;
-    const STREAM_BYTES: usize = 0;
-
-    #[inline(always)]
-    fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
-        chunk.field(block * OPEN_ROW_BYTES + 4 * step)
-    }
-
-    #[inline(always)]
-    fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
-        let start = block * OPEN_ROW_BYTES + BLOCK + 8 * group;
-        (chunk.field(start), chunk.field(start + 4))
     }
 }

@@ -6,7 +6,7 @@ use bytemuck::{Zeroable, cast};
 
 use super::input::{Bf16Chunk, FloatChunk};
 use super::isa::{LANES, Simd};
-use super::tile::{LINE_BYTES, PREFETCH_BYTES, Product, Tile};
+use super::tile::{LINE_BYTES, Product, Tile};
 
 /// A panel's layout, in steps of two values of each row.
 pub trait Floats {
@@ -119,11 +119,11 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
                     for which in 0..2 {
                         let mut weights = [S::F::zeroed(); P];
                         for p in 0..P {
-                            let step = product.weights.add(p * product.panel_stride + index * W::STEP_BYTES);
+                            let offset = p * product.panel_stride + index * W::STEP_BYTES;
                             if W::FROM_MEMORY && which * LINE_BYTES < W::STEP_BYTES {
-                                s.prefetch(step.wrapping_add(PREFETCH_BYTES + which * LINE_BYTES));
+                                s.prefetch(product.ahead.wrapping_add(offset + which * LINE_BYTES));
                             }
-                            weights[p] = W::load(s, step, which);
+                            weights[p] = W::load(s, product.weights.add(offset), which);
                         }
                         for t in 0..T {
                             let value = s.splat(input.add(t * stride).cast::<f32>().add(2 * index + which).read());

@@ -31,6 +31,9 @@ pub struct ByteChunk {
     /// The sum of each block, and of each half of it, as rounded. A weight's offset multiplies them.
     pub sums: [f32; BLOCKS],
     pub half_sums: [[f32; 2]; BLOCKS],
+    /// -128 times the sum of each block's bytes, which undoes making signed codes unsigned.
+    pub unsigning: [i32; BLOCKS],
+    padding: [u32; BLOCKS],
 }
 
 trait Form: Pod + Send {
@@ -89,6 +92,7 @@ impl Form for ByteChunk {
             }
             let scale = self.scales[block];
             self.bytes[block] = bytemuck::cast(bytes);
+            self.unsigning[block] = -128 * (sums[0] + sums[1]);
             self.sums[block] = scale * (sums[0] + sums[1]) as f32;
             self.half_sums[block] = [scale * sums[0] as f32, scale * sums[1] as f32];
         }

@@ -5,25 +5,28 @@ use std::ptr::slice_from_raw_parts;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::codes::{AffineK, BLOCK, BLOCKS, Chunk, Codes, Open, OpenBlock, Q6K, Q8_0, Small, unpack};
+use super::codes::{AffineK, BLOCK, BLOCKS, Chunk, Codes, Q6K, Q8_0, Small};
 use super::float_tile::{Bf16, Bf16Tile, F16, F32, FloatTile, Floats, widen};
 use super::input::{FEW_TOKENS, Input, Needs};
 use super::integer_tile::IntegerTile;
 use super::isa::{Isa, LANES, Simd, with_simd};
 use super::matrix::Matrix;
-use super::tile::{DEPTH, NOTHING_UPCOMING, Product, Tile, multiply};
+use super::open_codes::{Open, OpenBlock, unpack};
+use super::tile::{DEPTH, NOTHING_UPCOMING, PREFETCH_BYTES, Product, Tile, multiply};
 use crate::cost::Kind;
 use crate::weights::DType;
 
-/// With many tokens, each chunk of input is fetched once for this many panels.
-const WIDE_STRIP: usize = 4;
 /// With few tokens, a thread reads this many distant streams, which memory serves faster than one.
 const STREAMS: usize = 2;
 
-/// One token's results for a strip, panel by panel.
+/// With many tokens, a strip is four panels, which share each fetch of the input. A matrix of fewer rows than this
+/// has strips of two, or threads would wait long for the last.
+const WIDE_ROWS: usize = 4096;
+
+/// One token's results for one panel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub struct Sums(pub [[f32; LANES]; WIDE_STRIP]);
+pub struct Sums(pub [f32; LANES]);
 
 /// The panels that one task multiplies.
 #[derive(Clone, Copy)]
@@ -34,8 +37,12 @@ pub struct Strip {
 }
 
 impl Strip {
+    pub fn panels(self) -> usize {
+        self.count
+    }
+
     /// The matrix row of each panel's first lane.
-    pub fn first_rows(self) -> impl ExactSizeIterator<Item = usize> {
+    pub fn first_rows(self) -> impl Iterator<Item = usize> {
         (0..self.count).map(move |panel| (self.first + panel * self.step) * LANES)
     }
 }
@@ -43,33 +50,33 @@ impl Strip {
 /// Weights of one chunk in their open form: one panel of floats, or two of codes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Scratch([[f32; LANES]; DEPTH]);
+struct Scratch([[OpenBlock; BLOCKS]; 2]);
 
 thread_local! {
     static SCRATCH: Box<UnsafeCell<Scratch>> = Box::new(UnsafeCell::new(Scratch::zeroed()));
 }
 
 impl Matrix {
+    fn strip_panels(&self, tokens: usize) -> usize {
+        match tokens {
+            ..=STREAMS => STREAMS,
+            _ if tokens <= FEW_TOKENS => 1,
+            _ if self.rows() < WIDE_ROWS => 2,
+            _ => 4,
+        }
+    }
+
     /// The number of strips for that many tokens. Together they cover each row once.
     pub fn strips(&self, tokens: usize) -> usize {
-        self.rows().div_ceil(
-            LANES
-                * if tokens <= STREAMS {
-                    STREAMS
-                } else if tokens <= FEW_TOKENS {
-                    1
-                } else {
-                    WIDE_STRIP
-                },
-        )
+        self.rows().div_ceil(LANES * self.strip_panels(tokens))
     }
 
     pub fn strip(&self, tokens: usize, index: usize) -> Strip {
-        let (panels, strips) = (self.rows().div_ceil(LANES), self.strips(tokens));
+        let (panels, strips, width) = (self.rows().div_ceil(LANES), self.strips(tokens), self.strip_panels(tokens));
         assert!(index < strips);
         match tokens {
             ..=FEW_TOKENS => Strip { first: index, step: strips, count: (panels - index).div_ceil(strips) },
-            _ => Strip { first: index * WIDE_STRIP, step: 1, count: WIDE_STRIP.min(panels - index * WIDE_STRIP) },
+            _ => Strip { first: index * width, step: 1, count: width.min(panels - index * width) },
         }
     }
 
@@ -83,16 +90,17 @@ impl Matrix {
         }
     }
 
-    /// Writes each token's products with the strip's rows.
+    /// Writes the products with the strip's rows, as `[token][panel]`.
     pub fn multiply(&self, isa: Isa, input: &Input, strip: Strip, out: &mut [Sums]) {
         let needs = Needs::of(isa, self.dtype(), input.tokens);
-        assert!(input.ready[needs as usize] && input.cols == self.cols() && input.tokens == out.len());
+        assert!(input.ready[needs as usize] && input.cols == self.cols() && input.tokens * strip.count == out.len());
         assert!(strip.first_rows().all(|row| row < self.rows()));
         out.fill(Sums::zeroed());
         let work = Work {
             matrix: self,
             whole: Product {
                 weights: self.data[strip.first * self.panel_bytes()..].as_ptr(),
+                ahead: std::ptr::null(),
                 panel_stride: strip.step * self.panel_bytes(),
                 panels: strip.count,
                 input: match needs {
@@ -100,9 +108,9 @@ impl Matrix {
                     Needs::Bf16 => input.bf16.as_ptr().cast(),
                     Needs::Bytes => input.bytes.as_ptr().cast(),
                 },
-                tokens: out.len(),
+                tokens: input.tokens,
                 out: out.as_mut_ptr().cast(),
-                out_stride: WIDE_STRIP * LANES,
+                out_stride: strip.count * LANES,
                 depth: self.cols().next_multiple_of(2),
                 upcoming: NOTHING_UPCOMING,
             },
@@ -152,6 +160,7 @@ impl Work<'_> {
                     if panel + panels < whole.panels { weights(chunk, panel + panels) } else { weights(chunk + 1, 0) };
                 visit(Product {
                     weights: weights(chunk, panel),
+                    ahead: weights(chunk, panel).wrapping_add(PREFETCH_BYTES),
                     panels: panels.min(whole.panels - panel),
                     input: whole.input.wrapping_add(chunk * whole.tokens * input_stride),
                     out: whole.out.wrapping_add(panel * LANES),
@@ -194,7 +203,7 @@ impl Work<'_> {
             #[inline(always)]
             // SAFETY: a part lies within the whole, and the scratch is this thread's own and takes all of it.
             |part| unsafe {
-                widen::<S, W>(s, part.weights, &mut (&mut (*scratch).0)[..part.depth]);
+                widen::<S, W>(s, part.weights, &mut bytemuck::cast_slice_mut(&mut (*scratch).0)[..part.depth]);
                 multiply::<S, FloatTile<F32<false>>>(s, &Product { weights: scratch.cast(), ..part });
             },
         );
@@ -206,7 +215,6 @@ impl Work<'_> {
             // SAFETY: the caller's promise.
             return unsafe { self.direct::<S, IntegerTile<C>>(s) };
         }
-        const { assert!(2 * size_of::<[OpenBlock; BLOCKS]>() <= size_of::<Scratch>()) };
         let scratch = SCRATCH.with(|scratch| scratch.get()).cast::<[OpenBlock; BLOCKS]>();
         self.for_each_part(
             <IntegerTile<O> as Tile<S>>::INPUT_STRIDE,
@@ -216,7 +224,7 @@ impl Work<'_> {
             |part| unsafe {
                 for panel in 0..part.panels {
                     let chunk = Chunk::new(s, part.weights.add(panel * part.panel_stride));
-                    unpack::<S, C>(chunk, &mut (&mut *scratch.add(panel))[..part.depth / BLOCK]);
+                    unpack::<S, C>(s, chunk, &mut (&mut *scratch.add(panel))[..part.depth / BLOCK]);
                 }
                 let (weights, panel_stride) = (scratch.cast(), size_of::<[OpenBlock; BLOCKS]>());
                 multiply::<S, IntegerTile<O>>(s, &Product { weights, panel_stride, ..part });

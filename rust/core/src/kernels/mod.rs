@@ -11,6 +11,7 @@ mod integer_tile;
 mod isa;
 mod matmul;
 mod matrix;
+mod open_codes;
 pub mod probe;
 mod tile;
 pub mod vector;

@@ -52,14 +52,16 @@ fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
     // Halving and adding one settles at 2, so no chain overflows or turns denormal.
     let (half, one) = black_box((s.splat(0.5), s.splat(1.0)));
     let (codes, pairs) = black_box((s.splat_bits(0x0307_0b0d), s.splat_bits(0x3f00_bf00)));
-    // The integer chains feed their sums back as input, or the compiler would lift the product out of the loop.
+    // The compiler would lift an unchanging integer product out of the loop, so a step hides its operand anew, or
+    // feeds the sums back where one instruction does it all.
     let (steps, products) = match kind {
         Kind::F32 => (
             chains(
                 s,
                 rounds,
+                half,
                 #[inline(always)]
-                |sum| s.mul_add(sum, half, one),
+                |sum, half| s.mul_add(sum, *half, one),
             ),
             1,
         ),
@@ -67,17 +69,22 @@ fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
             chains(
                 s,
                 rounds,
+                pairs,
                 #[inline(always)]
-                |sum| s.dot_bf16(sum, pairs, pairs),
+                |sum, pairs| s.dot_bf16(sum, *pairs, *pairs),
             ),
             2,
         ),
-        Kind::Int8 if S::SIGNED_DOT => (
+        Kind::Int8 if S::NARROW_SUMS => (
             chains(
                 s,
                 rounds,
+                codes,
                 #[inline(always)]
-                |sum| s.dot_signed(sum, codes, sum),
+                |sum, codes| {
+                    *codes = s.pinned(*codes);
+                    s.dot_flipped(sum, *codes, *codes, pairs)
+                },
             ),
             4,
         ),
@@ -85,8 +92,12 @@ fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
             chains(
                 s,
                 rounds,
+                codes,
                 #[inline(always)]
-                |sum| s.dot_codes(sum, codes, sum),
+                |sum, codes| {
+                    *codes = if S::NARROW_SUMS { s.pinned(*codes) } else { *codes };
+                    s.dot_codes(sum, *codes, if S::NARROW_SUMS { *codes } else { sum })
+                },
             ),
             4,
         ),
@@ -95,19 +106,19 @@ fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
 }
 
 #[inline(always)]
-fn chains<S: Simd, V: bytemuck::Pod>(s: S, rounds: usize, step: impl Fn(V) -> V) -> usize {
+fn chains<S: Simd, V: bytemuck::Pod, O: Copy>(s: S, rounds: usize, operand: O, step: impl Fn(V, &mut O) -> V) -> usize {
     const MOST: usize = 12;
     let count = S::FLOAT_TOKENS.min(MOST);
     s.enter(
         #[inline(always)]
         || {
-            let mut sums = [V::zeroed(); MOST];
+            let (mut sums, mut operand) = ([V::zeroed(); MOST], operand);
             for (chain, sum) in sums[..count].iter_mut().enumerate() {
                 *sum = cast(s.splat(black_box(1.37 + chain as f32)));
             }
             for _ in 0..rounds {
                 for sum in &mut sums[..count] {
-                    *sum = step(*sum);
+                    *sum = step(*sum, &mut operand);
                 }
             }
             for sum in &sums[..count] {

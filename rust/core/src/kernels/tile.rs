@@ -12,6 +12,8 @@ pub const LINE_BYTES: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Product {
     pub weights: *const u8,
+    /// The prefetch's counterpart of `weights`: it runs alongside the reads, from here.
+    pub ahead: *const u8,
     /// Bytes from one panel to the next.
     pub panel_stride: usize,
     pub panels: usize,
@@ -108,6 +110,7 @@ unsafe fn tiles<S: Simd, K: Tile<S>, const P: usize, const T: usize>(
         || {
             let mut tile = *product;
             tile.weights = tile.weights.wrapping_add(panel * tile.panel_stride);
+            tile.ahead = tile.ahead.wrapping_add(panel * tile.panel_stride);
             tile.out = tile.out.wrapping_add(panel * LANES);
             let (mut upcoming, lines) = (tile.upcoming.cast::<u8>(), tile.upcoming.len().div_ceil(LINE_BYTES));
             let lines_a_tile = if lines == 0 { 0 } else { lines.div_ceil(count) };

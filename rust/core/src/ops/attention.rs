@@ -114,7 +114,8 @@ impl Attention<'_> {
         };
         ROWS.with_borrow_mut(|rows| {
             rows.start(self.spec.head_dim, self.spec.attention_scale, (0..count).map(row));
-            rows.attend(isa, task.head, task.keys.clone(), |number| cache.page(number));
+            let end = self.visible(task.sequence, task.queries.clone()).end;
+            rows.attend(isa, task.head, task.keys.clone(), end, |number| cache.page(number));
             (0..count).for_each(|row| take(row, rows.gathered(row)));
         });
     }

@@ -26,16 +26,13 @@ pub enum Then {
 }
 
 impl Then {
-    fn apply(self, isa: Isa, strip: Strip, sums: &mut [Sums]) {
-        // The unused panels of the last token, and so all unused panels of a lone token, are left out.
-        let unused = size_of::<Sums>() / size_of::<f32>() - strip.first_rows().len() * LANES;
-        let values: &mut [f32] = bytemuck::cast_slice_mut(sums);
-        let used = values.len() - unused;
+    fn apply(self, isa: Isa, sums: &mut [Sums]) {
+        let values = bytemuck::cast_slice_mut(sums);
         match self {
             Self::Nothing => {}
-            Self::Activate(Activation::GeluTanh) => vector::gelu(isa, &mut values[..used]),
-            Self::Activate(Activation::Silu) => vector::silu(isa, &mut values[..used]),
-            Self::SoftCap(cap) => vector::soft_cap(isa, cap, &mut values[..used]),
+            Self::Activate(Activation::GeluTanh) => vector::gelu(isa, values),
+            Self::Activate(Activation::Silu) => vector::silu(isa, values),
+            Self::SoftCap(cap) => vector::soft_cap(isa, cap, values),
         }
     }
 
@@ -48,8 +45,8 @@ impl Linear {
     fn multiply(&self, isa: Isa, input: &Input, strip: Strip, sums: &mut [Sums]) {
         self.matrix.multiply(isa, input, strip, sums);
         let Some(bias) = &self.bias else { return };
-        for sums in sums {
-            for (sums, first) in sums.0.iter_mut().zip(strip.first_rows()) {
+        for sums in sums.chunks_exact_mut(strip.panels()) {
+            for (Sums(sums), first) in sums.iter_mut().zip(strip.first_rows()) {
                 sums.iter_mut().zip(&bias[first..]).for_each(|(sum, bias)| *sum += bias);
             }
         }
@@ -76,8 +73,8 @@ impl Linear {
 /// # Safety
 /// No other thread may write this strip of `out` meanwhile.
 unsafe fn scatter(sums: &[Sums], strip: Strip, out: &Disjoint<f32>, width: usize) {
-    for (token, sums) in sums.iter().enumerate() {
-        for (sums, first) in sums.0.iter().zip(strip.first_rows()) {
+    for (token, sums) in sums.chunks_exact(strip.panels()).enumerate() {
+        for (Sums(sums), first) in sums.iter().zip(strip.first_rows()) {
             let (start, len) = (token * width + first, LANES.min(width - first));
             // SAFETY: these columns are the strip's.
             match unsafe { out.part(start..start + len) } {
@@ -109,9 +106,10 @@ pub fn project<const N: usize>(
                 continue;
             }
             return SUMS.with_borrow_mut(|sums| {
-                let (strip, sums) = (linear.matrix.strip(tokens, task), grown(sums, tokens));
+                let strip = linear.matrix.strip(tokens, task);
+                let sums = grown(sums, tokens * strip.panels());
                 linear.multiply(isa, input, strip, sums);
-                then.apply(isa, strip, sums);
+                then.apply(isa, sums);
                 // SAFETY: each strip of each matrix is one task.
                 unsafe { scatter(sums, strip, out, linear.matrix.rows()) };
             });
@@ -131,9 +129,9 @@ pub fn gated(cpu: &mut Cpu, x: &Rows, gate: &Linear, up: &Linear, activation: Ac
     cpu.pool.run(gate.matrix.strips(tokens), |task| {
         SUMS.with_borrow_mut(|sums| {
             let strip = gate.matrix.strip(tokens, task);
-            let (gates, ups) = grown(sums, 2 * tokens).split_at_mut(tokens);
+            let (gates, ups) = grown(sums, 2 * tokens * strip.panels()).split_at_mut(tokens * strip.panels());
             gate.multiply(isa, input, strip, gates);
-            Then::Activate(activation).apply(isa, strip, gates);
+            Then::Activate(activation).apply(isa, gates);
             up.multiply(isa, input, strip, ups);
             vector::combine(isa, bytemuck::cast_slice_mut(gates), bytemuck::cast_slice(ups), |a, b| a * b);
             // SAFETY: each strip is one task.

@@ -47,6 +47,7 @@ fn put_half(value: f32, out: &mut [u8]) -> f32 {
 }
 
 /// Folds `term` of each value in four lanes, which the compiler may not do with floats by itself.
+#[inline(always)]
 fn fold(values: &[f32], first: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     let mut lanes = [first; 4];
     for four in values.as_chunks::<4>().0 {
@@ -55,11 +56,13 @@ fn fold(values: &[f32], first: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32
     join(join(lanes[0], lanes[1]), join(lanes[2], lanes[3]))
 }
 
+#[inline(always)]
 fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     fold(values, 0.0, term, |a, b| a + b)
 }
 
 /// The least and the greatest of the values and zero.
+#[inline(always)]
 fn range(values: &[f32]) -> (f32, f32) {
     let (least, greatest) = (|a, b| if b < a { b } else { a }, |a, b| if b > a { b } else { a });
     (fold(values, 0.0, |x| x, least), fold(values, 0.0, |x| x, greatest))
@@ -72,7 +75,7 @@ fn extreme(values: &[f32]) -> f32 {
 }
 
 /// The scale for codes from `-limit` to `limit - 1` with the least squared error, out of a few near the obvious one.
-fn symmetric_scale(values: &[f32], limit: f32) -> f32 {
+fn symmetric_scale<const N: usize>(values: &[f32; N], limit: f32) -> f32 {
     let per_unit = inverse(extreme(values));
     let fits = [0.0, -0.6, -0.3, 0.3, 0.6].map(|stretch| {
         let code = |x: f32| nearest(-x * per_unit * (limit + stretch), -limit, limit - 1.0);
@@ -82,28 +85,30 @@ fn symmetric_scale(values: &[f32], limit: f32) -> f32 {
     fits.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0.0, |(_, scale)| scale)
 }
 
-/// Scale and minimum of `scale * code - min` for codes up to 15, by rounds of rounding and least squares.
-fn affine_fit(values: &[f32; 32]) -> (f32, f32) {
-    let (low, high) = range(values);
-    let (mut scale, mut min) = ((high - low) / 15.0, -low);
-    let total = sum(values, |x| x);
-    for _ in 0..4 {
-        let per_unit = inverse(scale);
-        let code = |x: f32| nearest((x + min) * per_unit, 0.0, 15.0);
-        let (codes, square) = (sum(values, code), sum(values, |x| code(x) * code(x)));
-        let cross = sum(values, |x| x * code(x));
-        let spread = 32.0 * square - codes * codes;
-        if spread <= 0.0 {
-            break;
-        }
-        scale = (32.0 * cross - codes * total) / spread;
-        min = (scale * codes - total) / 32.0;
-        if min < 0.0 {
-            // The format has no sign for it.
-            (scale, min) = (cross / square, 0.0);
-        }
+/// The least-squares scale and minimum for the codes that `scale * code - min` gives, up to 15, and how well they fit.
+#[inline(always)]
+fn affine_step(values: &[f32; 32], total: f32, (scale, min): (f32, f32)) -> (f32, (f32, f32)) {
+    let per_unit = inverse(scale);
+    let code = |x: f32| nearest((x + min) * per_unit, 0.0, 15.0);
+    let (codes, square) = (sum(values, code), sum(values, |x| code(x) * code(x)));
+    let (cross, spread) = (sum(values, |x| x * code(x)), 32.0 * square - codes * codes);
+    if spread <= 0.0 {
+        return (0.0, (scale, min));
     }
-    (scale, min)
+    let scale = (32.0 * cross - codes * total) / spread;
+    let min = (scale * codes - total) / 32.0;
+    // The format has no sign for the minimum.
+    let (scale, min) = if min < 0.0 { (cross / square, 0.0) } else { (scale, min) };
+    (scale * cross - min * total, (scale, min))
+}
+
+/// The best fit out of a few grids near the one that spans the values.
+fn affine_fit(values: &[f32; 32]) -> (f32, f32) {
+    let ((low, high), total) = (range(values), sum(values, |x| x));
+    let fits = [-0.6, -0.3, 0.3, 0.6, 0.9, 0.0]
+        .map(|stretch| affine_step(values, total, ((high - low) / (15.0 + stretch), -low)));
+    let best = fits.into_iter().max_by(|a, b| a.0.total_cmp(&b.0)).map_or((0.0, 0.0), |(_, fit)| fit);
+    affine_step(values, total, best).1
 }
 
 fn q8_0(values: &[f32; 32]) -> [u8; 34] {

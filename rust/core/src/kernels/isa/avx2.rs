@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is two of the 16 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -17,6 +18,14 @@ impl Avx2 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut register: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags)) };
+    register
+}
+
 impl Simd for Avx2 {
     type F = [__m256; 2];
     type I = [__m256i; 2];
@@ -26,9 +35,8 @@ impl Simd for Avx2 {
     const PAIRED_TOKENS: usize = 2;
     const NARROW_SUMS: bool = true;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[inline(never)]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -135,5 +143,16 @@ impl Simd for Avx2 {
             _mm256_sign_epi8(bytes[i], codes[i])
         ));
         self.add_int(sums, self.finish_sums(pairs))
+    }
+
+    #[inline(always)]
+    fn pinned(self, a: Self::I) -> Self::I {
+        each_register!([0, 1], |i| pinned(a[i]))
+    }
+
+    #[inline(always)]
+    fn split_signs(self, codes: Self::I) -> (Self::I, Self::I) {
+        let negative = each_register!([0, 1], |i| _mm256_cmpgt_epi8(_mm256_setzero_si256(), codes[i]));
+        (each_register!([0, 1], |i| _mm256_abs_epi8(codes[i])), negative)
     }
 }

@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI and BF16: a vector is one of the 32 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -21,6 +22,14 @@ impl Avx512 {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut register: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) register, options(nomem, nostack, preserves_flags)) };
+    register
+}
+
 impl Simd for Avx512 {
     type F = [__m512; 1];
     type I = [__m512i; 1];
@@ -31,9 +40,8 @@ impl Simd for Avx512 {
     const SIGNED_DOT: bool = false;
     const BF16_DOT: bool = true;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[inline(never)]
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -134,5 +142,10 @@ impl Simd for Avx512 {
             transmute::<__m512i, __m512bh>(a[i]),
             transmute::<__m512i, __m512bh>(b[i])
         ))
+    }
+
+    #[inline(always)]
+    fn pinned(self, a: Self::I) -> Self::I {
+        each_register!([0], |i| pinned(a[i]))
     }
 }

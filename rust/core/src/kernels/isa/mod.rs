@@ -73,6 +73,26 @@ pub trait Simd: Copy {
         unreachable!("SIGNED_DOT is off")
     }
 
+    /// Each byte's magnitude, and a mask of the bytes that are negative. Only sets with narrow sums need it.
+    fn split_signs(self, _codes: Self::I) -> (Self::I, Self::I) {
+        unreachable!("NARROW_SUMS is off")
+    }
+
+    /// [`Self::dot_signed`] less the magnitudes of the negative codes, from what [`Self::split_signs`] gave.
+    ///
+    /// Flipping a byte's bits gives one less than negating it, but does not compete with the multiplies for a port.
+    #[inline(always)]
+    fn dot_flipped(self, sums: Self::I, magnitudes: Self::I, negative: Self::I, bytes: Self::I) -> Self::I {
+        let pairs = self.dot_codes(self.splat_bits(0), magnitudes, self.xor(bytes, negative));
+        self.add_int(sums, self.finish_sums(pairs))
+    }
+
+    /// Hides a value from the optimiser, at no cost. Left alone, it regroups integer sums until they spill.
+    #[inline(always)]
+    fn pinned(self, a: Self::I) -> Self::I {
+        a
+    }
+
     /// Adds to each lane the dot product of two pairs of bf16.
     fn dot_bf16(self, _sums: Self::F, _a: Self::I, _b: Self::I) -> Self::F {
         unreachable!("BF16_DOT is off")

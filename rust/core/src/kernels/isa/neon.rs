@@ -27,6 +27,14 @@ fn sdot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     sums
 }
 
+#[inline]
+#[target_feature(enable = "neon")]
+fn pinned(mut register: int32x4_t) -> int32x4_t {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0:v} */", inout(vreg) register, options(nomem, nostack, preserves_flags)) };
+    register
+}
+
 impl Simd for Neon {
     type F = [float32x4_t; 4];
     type I = [int32x4_t; 4];
@@ -35,9 +43,8 @@ impl Simd for Neon {
     const INTEGER_TOKENS: usize = 4;
     const PAIRED_TOKENS: usize = 2;
 
-    #[inline(always)]
+    #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[inline(never)]
         #[target_feature(enable = "neon,dotprod,fp16")]
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
@@ -137,5 +144,10 @@ impl Simd for Neon {
     #[inline(always)]
     fn dot_signed(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
         each_register!([0, 1, 2, 3], |i| sdot(sums[i], codes[i], bytes[i]))
+    }
+
+    #[inline(always)]
+    fn pinned(self, a: Self::I) -> Self::I {
+        each_register!([0, 1, 2, 3], |i| pinned(a[i]))
     }
 }

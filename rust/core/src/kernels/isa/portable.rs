@@ -6,7 +6,9 @@ use super::{LANES, Simd};
 #[derive(Clone, Copy, Debug)]
 pub struct Portable<const WIDE: bool = false>;
 
-#[inline(always)]
+// Inlined into all of the wide tiles, it would take minutes to compile.
+#[cfg_attr(test, inline(never))]
+#[cfg_attr(not(test), inline(always))]
 fn each<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; LANES] {
     let mut lanes = [T::default(); LANES];
     for (i, out) in lanes.iter_mut().enumerate() {

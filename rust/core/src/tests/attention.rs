@@ -1,0 +1,55 @@
+use half::f16;
+
+use super::model::tiny_spec;
+use super::{every_cpu, random_rows};
+use crate::cache::KvCache;
+use crate::model::spec::LayerSpec;
+use crate::ops::{Rows, attention};
+
+/// One query head at `position`, on keys and values rounded as the cache holds them.
+fn twin(spec: &LayerSpec, [q, k, v]: &[Rows; 3], position: usize, head: usize) -> Vec<f64> {
+    let (dim, kv_head) = (spec.head_dim, head / (spec.heads / spec.kv_heads));
+    let cached =
+        |rows: &Rows, key: usize, channel: usize| f16::from_f32(rows.row(key)[kv_head * dim + channel]).to_f64();
+    let keys = (0..=position).filter(|key| spec.window.is_none_or(|window| position - key < window));
+    let score = |key| (0..dim).map(|c| f64::from(q.row(position)[head * dim + c]) * cached(k, key, c)).sum::<f64>();
+    let weights: Vec<_> = keys.map(|key| (key, (score(key) * f64::from(spec.attention_scale)).exp())).collect();
+    let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+    (0..dim).map(|c| weights.iter().map(|&(key, weight)| weight / total * cached(v, key, c)).sum()).collect()
+}
+
+#[test]
+fn attention_matches_its_twin_across_pages_spans_and_windows() {
+    let cases: [(usize, usize, usize, Option<usize>, &[usize]); 4] = [
+        (4, 2, 10, Some(5), &[1, 3, 70, 16, 1, 17, 64, 1]),
+        (3, 1, 16, Some(130), &[300, 1, 11, 100, 1]),
+        (2, 2, 288, None, &[40, 1, 30]),
+        (1, 1, 2, None, &[2040, 16, 600, 1]),
+    ];
+    for (heads, kv_heads, head_dim, window, passes) in cases {
+        let mut model = tiny_spec();
+        let attention_scale = 4.0 / (head_dim as f32).sqrt();
+        let spec = LayerSpec { heads, kv_heads, head_dim, window, attention_scale, ..model.layers[0] };
+        model.layers = vec![spec];
+        let all = [(1, heads), (2, kv_heads), (3, kv_heads)]
+            .map(|(seed, heads)| random_rows(seed, passes.iter().sum(), heads * head_dim, 1.5));
+        for mut cpu in every_cpu(2) {
+            let (mut caches, mut out) = ([KvCache::new(&model)], Rows::default());
+            for &tokens in passes {
+                let first = caches[0].position();
+                let [q, k, v] = all.each_ref().map(|rows| {
+                    Rows::from_values(&rows[first * rows.width()..][..tokens * rows.width()], rows.width())
+                });
+                attention::store(&cpu, &mut caches, 0, &k, &v);
+                attention::attend(&mut cpu, &spec, &caches, 0, tokens, &q, &mut out);
+                caches[0].advance(tokens);
+                for (index, got) in out.chunks(head_dim).enumerate().rev().step_by(1 + tokens / 100 * 6) {
+                    let expected = twin(&spec, &all, first + index / heads, index % heads);
+                    let close =
+                        got.iter().zip(expected).all(|(&got, expected)| (f64::from(got) - expected).abs() < 1e-5);
+                    assert!(close, "{} {spec:?} at {}", cpu.isa.name(), first + index / heads);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What must hold of any pass. The logits themselves are checked against transformers, from Python.
+
+use serde_json::json;
+
+use crate::Spec;
+use crate::decode::{Decoder, Feed, Sampling, Sequences};
+use crate::error::Error;
+use crate::kernels::Isa;
+use crate::kernels::attention::PAGE;
+use crate::model::{Model, Origin, Source, Wanted, Workspace, parts};
+use crate::timing::{Component, Lap, Stopwatch};
+use crate::weights::{DType, Recipe};
+
+/// Gemma 4 in small: a sliding and a global owner, and a layer that shares each.
+pub fn tiny_spec() -> Spec {
+    let layer = |window: Option<usize>, kv_source: Option<usize>| {
+        json!({"heads": 4, "kv_heads": 2, "head_dim": 16, "window": window, "kv_source": kv_source, "ffn_width": 96,
+               "attention_scale": 0.25, "rope": 0})
+    };
+    let spec = json!({
+        "vocab_size": 100, "hidden_size": 64, "context_length": 4096, "norm_eps": 1e-6, "embedding_scale": 8.0,
+        "activation": "gelu_tanh", "logit_softcap": 30.0, "tied_head": true, "qk_norm": true, "v_norm": true,
+        "post_norms": true, "layer_scalar": true, "ple": {"width": 32, "vocab_size": 100},
+        "moe": {"experts": 5, "top_k": 2, "width": 32}, "ropes": [{"frequencies": [1, 0.3, 0.1, 0.03, 0, 0, 0, 0]}],
+        "layers": [layer(Some(70), None), layer(None, None), layer(Some(70), Some(0)), layer(None, Some(1))],
+        "tensors": {},
+    });
+    Spec::from_json(&spec.to_string()).unwrap()
+}
+
+fn load(isa: Isa, threads: usize, recipe: &str) -> (Model, Workspace) {
+    let space = Workspace::new(isa, threads).unwrap();
+    let recipe = Some(Recipe::from_name(recipe).unwrap());
+    let source = Source { origin: Origin::Random { dtype: DType::BF16, seed: 1 }, recipe };
+    let model = Model::load(&tiny_spec(), source, &space.cpu.pool, &mut |_| Ok(())).unwrap();
+    assert_eq!(model.resident_bytes, Model::planned_bytes(&model.spec, source).unwrap());
+    (model, space)
+}
+
+fn best() -> (Model, Workspace) {
+    load(Isa::available()[0], 2, "f32")
+}
+
+fn ids(count: usize) -> Vec<u32> {
+    (0..count as u32).map(|index| index * index % 97).collect()
+}
+
+fn logits((model, space): &mut (Model, Workspace), feed: Feed) -> Vec<f32> {
+    let (mut sequences, mut all) = (Sequences::new(model, 1).unwrap(), Vec::new());
+    sequences.feed(model, space, feed, &mut Stopwatch::default(), |rows| all.extend_from_slice(rows)).unwrap();
+    all
+}
+
+#[test]
+fn short_passes_and_more_threads_change_no_bit() {
+    let ids = ids(150);
+    for (isa, recipe) in Isa::available().into_iter().flat_map(|isa| [(isa, "bf16"), (isa, "q4_0")]) {
+        let feed = |chunk, wanted| Feed { chunk, ..Feed::new(&ids, wanted) };
+        let one_by_one = logits(&mut load(isa, 1, recipe), feed(1, Wanted::All));
+        assert_eq!(logits(&mut load(isa, 3, recipe), feed(11, Wanted::All)), one_by_one, "{}", isa.name());
+        assert_eq!(
+            logits(&mut load(isa, 2, recipe), feed(16, Wanted::Last)),
+            one_by_one[149 * 100..],
+            "{}",
+            isa.name()
+        );
+    }
+}
+
+#[test]
+fn a_batch_decodes_as_its_sequences_do_alone() {
+    let (model, mut space) = best();
+    let mut run = |prompts: &[Vec<u32>]| {
+        let (mut decoder, watch) =
+            (Decoder::new(&model, prompts.len(), Sampling::GREEDY).unwrap(), &mut Stopwatch::default());
+        decoder.prefill(&model, &mut space, prompts, watch).unwrap();
+        for _ in 0..5 {
+            decoder.step(&model, &mut space, watch).unwrap();
+        }
+        decoder.logits().to_vec()
+    };
+    let prompts = [ids(3), ids(126), ids(40)];
+    assert_eq!(run(&prompts), prompts.chunks(1).flat_map(&mut run).collect::<Vec<_>>());
+}
+
+#[test]
+fn laps_tile_the_pass_and_count_only_what_ran() {
+    let ((model, mut space), mut laps) = (best(), Vec::new());
+    let mut decoder = Decoder::new(&model, 1, Sampling::GREEDY).unwrap();
+    decoder.prefill(&model, &mut space, &[ids(100)], &mut Stopwatch::new(Some(&mut laps), None)).unwrap();
+    assert!(laps.windows(2).all(|pair| pair[0].end == pair[1].start));
+    let total = |layer, component, of: fn(&Lap) -> usize| -> usize {
+        laps.iter().filter(|lap| (lap.layer, lap.component) == (layer, component)).map(of).sum()
+    };
+    let (flops, stored): (fn(&Lap) -> usize, fn(&Lap) -> usize) = (|lap| lap.cost.flops, |lap| lap.cost.stored_bytes);
+    assert_eq!(total(Some(0), Component::QkvProj, flops), 100 * 2 * 64 * (64 + 32 + 32));
+    // From the last owner's keys and values on, one row is left.
+    assert_eq!(total(Some(1), Component::QkvProj, flops), 2 * 64 * (100 * (32 + 32) + 64));
+    assert_eq!(total(Some(2), Component::QkvProj, flops), 2 * 64 * 64);
+    assert_eq!(total(Some(2), Component::FfnDown, stored), 4 * 64 * (96 + 2 * 32));
+    assert_eq!(total(Some(2), Component::Attention, stored), 70 * 2 * 32 * 2);
+    assert_eq!(total(Some(3), Component::Attention, stored), 100 * 2 * 32 * 2);
+    assert_eq!(total(None, Component::LmHead, flops), (2 * 64 + 1) * 100);
+}
+
+#[test]
+fn a_sliding_layer_holds_its_window_and_at_most_two_pages_more() {
+    let (model, mut space) = best();
+    let mut sequences = Sequences::new(&model, 1).unwrap();
+    sequences.feed(&model, &mut space, Feed::new(&ids(1024), Wanted::Last), &mut Stopwatch::default(), |_| ()).unwrap();
+    let sliding_positions = sequences.kv_bytes() / (2 * 32 * 2) - 1024;
+    assert!((70..=70 + 2 * PAGE).contains(&sliding_positions), "{sliding_positions}");
+}
+
+#[test]
+fn bad_ids_change_nothing_and_an_interrupt_ends_the_session() {
+    let (model, mut space) = best();
+    let mut sequences = Sequences::new(&model, 1).unwrap();
+    let mut feed = |ids: &[u32], watch: &mut Stopwatch| {
+        sequences.feed(&model, &mut space, Feed::new(ids, Wanted::Last), watch, |_| ())
+    };
+    for (bad, cause) in [(vec![], "empty"), (vec![1, 100], "vocabulary"), (ids(4097), "context")] {
+        assert!(feed(&bad, &mut Stopwatch::default()).unwrap_err().to_string().contains(cause));
+    }
+    feed(&[1], &mut Stopwatch::default()).unwrap();
+    let mut interrupted = || true;
+    let mut watch = Stopwatch::new(None, Some(&mut interrupted));
+    std::thread::sleep(std::time::Duration::from_millis(110));
+    assert!(matches!(feed(&[1], &mut watch), Err(Error::Interrupted)));
+    assert!(feed(&[1], &mut Stopwatch::default()).unwrap_err().to_string().contains("new session"));
+}
+
+#[test]
+fn every_part_runs_alone_and_knows_its_cost() {
+    let (model, mut space) = best();
+    let timed = parts::time(&model, &mut space, 200, 1, &mut Stopwatch::default()).unwrap();
+    assert!(timed.iter().map(|part| part.name).eq(parts::Part::ALL.map(|(_, name)| name)));
+    let stored = |name| timed.iter().find(|part| part.name == name).unwrap().cost.stored_bytes;
+    assert_eq!([stored("q_proj"), stored("ffn"), stored("attention")], [4 * 64 * 64, 4 * 3 * 64 * 96, 70 * 2 * 32 * 2]);
+}

@@ -52,7 +52,7 @@ def stacks(data: ReportData) -> Iterator[Chart]:
             "yaxis": rows_axis([title for _, title, _ in runs]),
         }
         view = View("", [trace for trace in traces if trace["x"]], layout, 130 + 44 * len(runs))
-        yield Chart(f"{name.capitalize()} time by component", detail, [view])
+        yield Chart(f"{name.capitalize()} time by component", f"{detail} · with instruments", [view])
 
 
 def _band(component: str, colour: str, runs: list[list[dict[str, Any]]]) -> Json:

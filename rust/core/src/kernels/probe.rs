@@ -105,26 +105,26 @@ fn compute_with<S: Simd>(s: S, kind: Kind, rounds: usize) -> usize {
     steps * products * LANES * 2
 }
 
+/// As many chains as a float tile has sums: enough to hide the latency, and few enough to stay in registers.
 #[inline(always)]
 fn chains<S: Simd, V: bytemuck::Pod, O: Copy>(s: S, rounds: usize, operand: O, step: impl Fn(V, &mut O) -> V) -> usize {
     const MOST: usize = 12;
-    let count = S::FLOAT_TOKENS.min(MOST);
     s.enter(
         #[inline(always)]
         || {
             let (mut sums, mut operand) = ([V::zeroed(); MOST], operand);
-            for (chain, sum) in sums[..count].iter_mut().enumerate() {
+            for (chain, sum) in sums[..S::FLOAT_TOKENS].iter_mut().enumerate() {
                 *sum = cast(s.splat(black_box(1.37 + chain as f32)));
             }
             for _ in 0..rounds {
-                for sum in &mut sums[..count] {
+                for sum in &mut sums[..S::FLOAT_TOKENS] {
                     *sum = step(*sum, &mut operand);
                 }
             }
-            for sum in &sums[..count] {
+            for sum in &sums[..S::FLOAT_TOKENS] {
                 black_box(*sum);
             }
         },
     );
-    rounds * count
+    rounds * S::FLOAT_TOKENS
 }

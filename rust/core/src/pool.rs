@@ -152,8 +152,8 @@ impl Pool {
     pub fn for_chunks<T: Send>(&self, items: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
         let total = items.len();
         let items = Disjoint::new(items);
-        // SAFETY: each task number comes once, and names a range of its own.
         self.run(total.div_ceil(len), |task| {
+            // SAFETY: each task number comes once, and names a range of its own.
             work(task, unsafe { items.part(task * len..total.min((task + 1) * len)) })
         });
     }

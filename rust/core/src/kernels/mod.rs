@@ -3,6 +3,8 @@
 //! A vector's 16 lanes are 16 *outputs*. No sum ever crosses lanes, so an output adds its terms in the same order
 //! whatever the tile, the token count or the thread count, and comes out the same bit for bit.
 
+#![expect(clippy::needless_range_loop, reason = "a tile's indices address arrays and raw pointers alike")]
+
 pub mod attention;
 mod codes;
 mod float_tile;

@@ -20,11 +20,11 @@ fn twin(spec: &LayerSpec, [q, k, v]: &[Rows; 3], position: usize, head: usize) -
 
 #[test]
 fn attention_matches_its_twin_across_pages_spans_and_windows() {
-    let cases: [(usize, usize, usize, Option<usize>, &[usize]); 4] = [
-        (4, 2, 10, Some(5), &[1, 3, 70, 16, 1, 17, 64, 1]),
-        (3, 1, 16, Some(130), &[300, 1, 11, 100, 1]),
-        (2, 2, 288, None, &[40, 1, 30]),
-        (1, 1, 2, None, &[2040, 16, 600, 1]),
+    let cases = [
+        (4, 2, 10, Some(5), vec![1, 3, 70, 16, 1, 17, 64, 1]),
+        (3, 1, 16, Some(130), vec![300, 1, 11, 100, 1]),
+        (2, 2, 288, None, vec![40, 1, 30]),
+        (1, 1, 2, None, vec![2040, 16, 600, 1]),
     ];
     for (heads, kv_heads, head_dim, window, passes) in cases {
         let mut model = tiny_spec();
@@ -35,7 +35,7 @@ fn attention_matches_its_twin_across_pages_spans_and_windows() {
             .map(|(seed, heads)| random_rows(seed, passes.iter().sum(), heads * head_dim, 1.5));
         for mut cpu in every_cpu(2) {
             let (mut caches, mut out) = ([KvCache::new(&model)], Rows::default());
-            for &tokens in passes {
+            for &tokens in &passes {
                 let first = caches[0].position();
                 let [q, k, v] = all.each_ref().map(|rows| {
                     Rows::from_values(&rows[first * rows.width()..][..tokens * rows.width()], rows.width())

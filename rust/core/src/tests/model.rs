@@ -92,7 +92,8 @@ fn laps_tile_the_pass_and_count_only_what_ran() {
     let total = |layer, component, of: fn(&Lap) -> usize| -> usize {
         laps.iter().filter(|lap| (lap.layer, lap.component) == (layer, component)).map(of).sum()
     };
-    let (flops, stored): (fn(&Lap) -> usize, fn(&Lap) -> usize) = (|lap| lap.cost.flops, |lap| lap.cost.stored_bytes);
+    let flops: fn(&Lap) -> usize = |lap| lap.cost.flops;
+    let stored: fn(&Lap) -> usize = |lap| lap.cost.stored_bytes;
     assert_eq!(total(Some(0), Component::QkvProj, flops), 100 * 2 * 64 * (64 + 32 + 32));
     // From the last owner's keys and values on, one row is left.
     assert_eq!(total(Some(1), Component::QkvProj, flops), 2 * 64 * (100 * (32 + 32) + 64));

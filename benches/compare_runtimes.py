@@ -18,7 +18,7 @@ from typing import Any
 
 import infer_prof
 from infer_prof.render.text import ABSENT, duration, interval, number, percent, size
-from infer_prof.report import names
+from infer_prof.reports import names
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import ollama

@@ -21,7 +21,7 @@ from pathlib import Path
 import infer_prof
 from infer_prof import Report, defaults
 from infer_prof.models import TransformersSource, resolve
-from infer_prof.report.schema import PHASES, Change
+from infer_prof.reports.schema import PHASES, Change
 
 SLOWDOWN = 1.2
 LARGE_SHARE = 0.1

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import infer_prof
 from infer_prof.render.text import interval, number, percent
-from infer_prof.report import stats
+from infer_prof.reports import stats
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import llama_cpp_oracle, smollm2

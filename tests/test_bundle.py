@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 from infer_prof import InferProfError, Report, cli
 from infer_prof.experiments import findings
-from infer_prof.report import bundle, validation
+from infer_prof.reports import bundle, validation
 from support.command import command
 from support.reports import message, prose
 from support.scripted import scripted

@@ -8,7 +8,7 @@ import infer_prof
 import pytest
 import scipy.stats
 from infer_prof import InferProfError, Report
-from infer_prof.report import stats, summary
+from infer_prof.reports import stats, summary
 from support.command import command
 from support.reports import message, prose
 from support.scripted import scripted

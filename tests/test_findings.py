@@ -10,7 +10,7 @@ import infer_prof
 import pytest
 from infer_prof import Report, _core
 from infer_prof.experiments import findings, forecasts, hardware, retest
-from infer_prof.report import summary
+from infer_prof.reports import summary
 from infer_prof.runtimes import station
 from support.command import command
 from support.reports import message, page

@@ -6,7 +6,7 @@ import shutil
 import infer_prof
 import pytest
 from infer_prof import InferProfError, _core
-from infer_prof.report.schema import COMPONENTS
+from infer_prof.reports.schema import COMPONENTS
 from support import tiny
 from support.ollama import free_address
 from support.peers import require

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from infer_prof import InferProfError, Report
 from infer_prof.render import formats
-from infer_prof.report import names, privacy, summary
+from infer_prof.reports import names, privacy, summary
 from support.ollama import free_address
 from support.reports import page, prose
 from support.scripted import scripted

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 from infer_prof.render import text
-from infer_prof.report import stats
+from infer_prof.reports import stats
 
 
 @pytest.mark.parametrize("count", [2, 5, 101])

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from infer_prof.experiments.gemma import gemma
     from infer_prof.experiments.machine import machine
     from infer_prof.experiments.profile import profile
+    from infer_prof.experiments.report import report
     from infer_prof.experiments.verify import verify
     from infer_prof.model import Model, Session, load
-    from infer_prof.report import Interrupted, Report
-    from infer_prof.report.reopen import report
+    from infer_prof.reports import Interrupted, Report
     from infer_prof.runtimes.torch_matrix import Scenario
 
 __all__ = [
@@ -40,10 +40,10 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("InferProfError", "ModelError", "UnsupportedModelError"), "errors"),
     **dict.fromkeys(("Model", "Session", "load"), "model"),
-    **dict.fromkeys(("Interrupted", "Report"), "report"),
+    **dict.fromkeys(("Interrupted", "Report"), "reports"),
     **{
         command: f"experiments.{command}"
-        for command in ("bench", "check", "diff", "gemma", "machine", "profile", "verify")
+        for command in ("bench", "check", "diff", "gemma", "machine", "profile", "report", "verify")
     },
     "Scenario": "runtimes.torch_matrix",
 }
@@ -52,8 +52,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module(f"{__name__}._core").VERSION
-    if name == "report":
-        return importlib.import_module(f"{__name__}.report")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -15,7 +15,7 @@ from infer_prof import _core, host
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
 from infer_prof.options import unknown, whole
-from infer_prof.report.schema import ModelInfo
+from infer_prof.reports.schema import ModelInfo
 
 MAX_THREADS = 1024
 MAX_SEED = 2**64 - 1

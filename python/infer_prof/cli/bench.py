@@ -9,7 +9,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "end-to-end speed of any mix of runtimes; comma lists sweep"
 EXAMPLES = (

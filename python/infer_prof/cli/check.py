@@ -9,7 +9,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "compare the native engine with transformers, layer by layer"
 EXAMPLES = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/gemma-4-E2B-it --weights q4_k_m", "model.gguf -p 700")

@@ -10,7 +10,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "compare two saved reports, and tell real changes from noise"
 EXAMPLES = ("old.json new.json", "main.zip branch.zip --fail-above 10 -o diff.json")

@@ -11,7 +11,7 @@ from rich.text import Text
 from infer_prof.errors import InferProfError
 from infer_prof.render import formats, json_file, terminal
 from infer_prof.render.text import printable
-from infer_prof.report import Interrupted, Report
+from infer_prof.reports import Interrupted, Report
 
 
 @contextmanager

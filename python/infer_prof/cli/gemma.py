@@ -10,7 +10,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "the whole picture for Gemma 4: profile, parts, prediction, Ollama"
 EXAMPLES = ("", "google/gemma-4-E2B-it -p 512 -o run.json", "google/gemma-4-E4B-it --random-weights")

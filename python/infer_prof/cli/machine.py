@@ -9,7 +9,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "measure this machine's read bandwidth and peak arithmetic"
 EXAMPLES = ("", "-t 1,2,4")

@@ -9,7 +9,7 @@ from infer_prof.cli import flags
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "time by component and layer; several runtimes side by side"
 EXAMPLES = ("HuggingFaceTB/SmolLM2-135M-Instruct -d 2048", "./model -r native -r torch -r llama.cpp:model=m.gguf")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
-    from infer_prof.report import Report
+    from infer_prof.reports import Report
 
 HELP = "show a saved report again, or write it in another format"
 EXAMPLES = ("run.json", "run.json -o run.html", "run.zip -o run.md -o run.csv -o run.trace.json")
@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:
-    from infer_prof.report.reopen import report
+    from infer_prof.experiments.report import report
 
     return report(args.file)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from infer_prof.experiments import record
 from infer_prof.render.text import counted, percent, size
-from infer_prof.report import names
-from infer_prof.report.metrics import PHASE_METRICS
-from infer_prof.report.schema import ReportData, Run
+from infer_prof.reports import names
+from infer_prof.reports.metrics import PHASE_METRICS
+from infer_prof.reports.schema import ReportData, Run
 
 _NOISY_SPREAD = 0.10
 _DRIFT = 0.10

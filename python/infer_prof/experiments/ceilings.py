@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from infer_prof import _core, host
 from infer_prof.experiments import findings, record
 from infer_prof.render.text import counted, percent
-from infer_prof.report import breakdown, floors, names, summary
-from infer_prof.report.schema import Ceilings, Machine, ReportData
+from infer_prof.reports import breakdown, floors, names, summary
+from infer_prof.reports.schema import Ceilings, Machine, ReportData
 
 SUSPECT_EFFICIENCY = 1.05
 _READ_SAMPLES = 5

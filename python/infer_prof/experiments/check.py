@@ -23,8 +23,8 @@ from infer_prof.experiments.check_errors import logit_errors, token_errors
 from infer_prof.experiments.check_text import TEXT
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
 from infer_prof.models import Source, describe, resolve
-from infer_prof.report import Report
-from infer_prof.report.schema import CheckStage, ReportData
+from infer_prof.reports import Report
+from infer_prof.reports.schema import CheckStage, ReportData
 
 # Prefill and decode use different kernels, so the prompt's end is fed as decoding would feed it.
 _DECODED_TOKENS = 16

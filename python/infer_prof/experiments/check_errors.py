@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from infer_prof.report.schema import CheckLogits
+from infer_prof.reports.schema import CheckLogits
 
 
 def token_errors(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -13,8 +13,8 @@ import numpy as np
 from infer_prof import defaults
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import record
-from infer_prof.report import Report, breakdown, comparison, names
-from infer_prof.report.schema import PHASES, WORKLOAD_KEYS, Change, Pair, Phase, ReportData, Run, Side, Span
+from infer_prof.reports import Report, breakdown, comparison, names
+from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Change, Pair, Phase, ReportData, Run, Side, Span
 
 ReportLike: TypeAlias = Report | str | PathLike[str]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from infer_prof.experiments import forecasts, retest
 from infer_prof.render.text import duration, percent, size
-from infer_prof.report import breakdown, comparison, floors, names, stats
-from infer_prof.report.metrics import PHASE_METRICS
-from infer_prof.report.schema import Finding, Forecast, Machine, ReportData
+from infer_prof.reports import breakdown, comparison, floors, names, stats
+from infer_prof.reports.metrics import PHASE_METRICS
+from infer_prof.reports.schema import Finding, Forecast, Machine, ReportData
 
 VERSION = 1
 """Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""

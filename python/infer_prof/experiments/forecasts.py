@@ -1,7 +1,7 @@
 """Predicts the time of a pass after one change, from the spans and ceilings of a report."""
 
-from infer_prof.report import breakdown, floors
-from infer_prof.report.schema import Ceilings, ModelInfo, Phase, Run, Span
+from infer_prof.reports import breakdown, floors
+from infer_prof.reports.schema import Ceilings, ModelInfo, Phase, Run, Span
 
 # Bytes a weight and instruction kind, as in rust/core/src/weights/recipe.rs.
 _Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")

@@ -15,8 +15,8 @@ from infer_prof.experiments import ceilings, plan, record, timing
 from infer_prof.experiments.harness import Harness, Question
 from infer_prof.model import Model, load
 from infer_prof.models import E2B, resolve
-from infer_prof.report import Report
-from infer_prof.report.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction
+from infer_prof.reports import Report
+from infer_prof.reports.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction
 from infer_prof.runtimes import ollama_runtime, registry, torch_runtime
 from infer_prof.runtimes.protocol import RuntimeSpec, Unavailable, Workload
 from infer_prof.runtimes.station import PeakMemory

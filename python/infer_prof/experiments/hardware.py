@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from infer_prof import _core, host
-from infer_prof.report.schema import Machine
+from infer_prof.reports.schema import Machine
 
 _SIZE_UNITS = {"K": 1 << 10, "M": 1 << 20}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from infer_prof import host
 from infer_prof.experiments import cautions, ceilings, plan, record
-from infer_prof.report import Report
+from infer_prof.reports import Report
 
 _WORKING_SETS_BYTES = tuple(megabytes << 20 for megabytes in (2, 8, 32, 128))
 

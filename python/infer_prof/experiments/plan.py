@@ -13,7 +13,7 @@ from infer_prof import defaults, host, options
 from infer_prof.errors import InferProfError
 from infer_prof.model import MAX_THREADS, Model
 from infer_prof.models import WEIGHT_RECIPES, Source, describe, resolve
-from infer_prof.report.schema import ModelInfo
+from infer_prof.reports.schema import ModelInfo
 from infer_prof.runtimes import registry
 from infer_prof.runtimes.native_runtime import LoadedModel, NativeOptions, NativeRuntime
 from infer_prof.runtimes.protocol import RuntimeSpec, Setup, Workload

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing_extensions import Unpack
 
 from infer_prof.experiments import plan, record, timing
-from infer_prof.report import Report
+from infer_prof.reports import Report
 
 
 def profile(

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from infer_prof import _core
 from infer_prof.experiments import findings, hardware
-from infer_prof.report import Report, privacy, summary
-from infer_prof.report.schema import SCHEMA, ReportData
+from infer_prof.reports import Report, privacy, summary
+from infer_prof.reports.schema import SCHEMA, ReportData
 
 _LIBRARIES = ("httpx", "huggingface-hub", "jinja2", "numpy", "psutil", "pydantic", "rich", "tokenizers")
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from infer_prof import defaults
-from infer_prof.report.schema import ReportData, Run
+from infer_prof.reports.schema import ReportData, Run
 
 _DEFAULTS = {"new_tokens": defaults.NEW_TOKENS, "depth": 0, "batch": 1}
 _COPY_NUMBER = re.compile(r" #\d+$")

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from infer_prof.report.schema import Event, Phase, Span
+from infer_prof.reports.schema import Event, Phase, Span
 from infer_prof.runtimes.protocol import Lap, Sample
 
 # A pass has hundreds of laps, so a long generation would make the report tens of megabytes.

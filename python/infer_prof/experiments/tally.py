@@ -5,7 +5,7 @@ from typing import Any
 
 from infer_prof import _core
 from infer_prof.experiments import spans
-from infer_prof.report.schema import Repeat, Run
+from infer_prof.reports.schema import Repeat, Run
 from infer_prof.runtimes.protocol import Answer, Facts, RuntimeSpec, Sample, Workload
 from infer_prof.runtimes.station import Failure
 

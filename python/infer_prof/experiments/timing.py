@@ -7,8 +7,8 @@ from typing import cast
 from infer_prof.experiments import cautions, ceilings, record
 from infer_prof.experiments.harness import Harness
 from infer_prof.experiments.plan import Plan
-from infer_prof.report import Interrupted, Report, names, summary
-from infer_prof.report.schema import ModelInfo, ReportData
+from infer_prof.reports import Interrupted, Report, names, summary
+from infer_prof.reports.schema import ModelInfo, ReportData
 
 
 def begin(kind: str, plan: Plan) -> ReportData:

@@ -13,8 +13,8 @@ from typing import Any
 from infer_prof import host
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import findings, record, spans
-from infer_prof.report import Report, bundle, summary, validation
-from infer_prof.report.schema import Check, ReportData, Run, Verification
+from infer_prof.reports import Report, bundle, summary, validation
+from infer_prof.reports.schema import Check, ReportData, Run, Verification
 
 # Far above what another platform's logarithm changes, and far below any digit that is shown.
 _TOLERANCE = 1e-9

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from infer_prof.render import overview, speed
-from infer_prof.report.schema import ReportData
+from infer_prof.reports.schema import ReportData
 
 
 def page(data: ReportData) -> Iterator[RenderableType]:

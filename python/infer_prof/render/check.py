@@ -7,7 +7,7 @@ from rich.text import Text
 
 from infer_prof.render import widgets
 from infer_prof.render.text import counted, number, percent
-from infer_prof.report.schema import CheckStage, LayerInfo, ReportData
+from infer_prof.reports.schema import CheckStage, LayerInfo, ReportData
 
 _PROMPTS = {"given": "of your text", "built-in": "of built-in text", "random": "drawn at random"}
 

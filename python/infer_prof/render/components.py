@@ -8,9 +8,9 @@ from rich.text import Text
 
 from infer_prof.render import widgets
 from infer_prof.render.text import ABSENT, duration, joined, number, percent
-from infer_prof.report import breakdown, names, stats
-from infer_prof.report.metrics import PHASE_METRICS
-from infer_prof.report.schema import COMPONENTS, PHASES, Comparison, Phase, ReportData, Run
+from infer_prof.reports import breakdown, names, stats
+from infer_prof.reports.metrics import PHASE_METRICS
+from infer_prof.reports.schema import COMPONENTS, PHASES, Comparison, Phase, ReportData, Run
 
 _PASSES = {"prefill": "the whole prompt", "decode": "one token"}
 _RUNS_IN_A_TABLE = 3

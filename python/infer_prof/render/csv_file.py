@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from infer_prof.render.text import printable
-from infer_prof.report import Report
-from infer_prof.report.schema import WORKLOAD_KEYS, ReportData, Run
+from infer_prof.reports import Report
+from infer_prof.reports.schema import WORKLOAD_KEYS, ReportData, Run
 
 _COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, "phase", "layer", "item", "measure", "sample", "value", "text")
 _PLACES = ("phase", "layer")

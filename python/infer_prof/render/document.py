@@ -13,7 +13,7 @@ from rich.text import Text
 
 from infer_prof.render import terminal, widgets
 from infer_prof.render.text import joined, value_of
-from infer_prof.report.schema import ReportData
+from infer_prof.reports.schema import ReportData
 
 _LEADING = ("Verdict", "Summary", "Findings", "Warnings")
 """A terminal leaves the reader at the end of a page, and a document at its start."""

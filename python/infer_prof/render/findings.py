@@ -6,8 +6,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from infer_prof.render import widgets
-from infer_prof.report import names
-from infer_prof.report.schema import ReportData
+from infer_prof.reports import names
+from infer_prof.reports.schema import ReportData
 
 
 def section(data: ReportData) -> Iterator[RenderableType]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from infer_prof import files
 from infer_prof.errors import InferProfError
-from infer_prof.report import Report
+from infer_prof.reports import Report
 
 _MODULES = {
     ".json": "json_file",

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from infer_prof.render import components, findings, overview, speed, verdict, widgets
 from infer_prof.render.text import ABSENT, counted, duration, number, percent, size
-from infer_prof.report import names
-from infer_prof.report.schema import OllamaInfo, Prediction, ReportData
+from infer_prof.reports import names
+from infer_prof.reports.schema import OllamaInfo, Prediction, ReportData
 
 _PART_TITLES = {
     "embedding": "Embedding and scale",

@@ -11,9 +11,9 @@ import jinja2
 
 from infer_prof.render import charts, document
 from infer_prof.render.text import duration, number, percent, printable
-from infer_prof.report import Report, names
-from infer_prof.report.privacy import map_strings
-from infer_prof.report.schema import ReportData
+from infer_prof.reports import Report, names
+from infer_prof.reports.privacy import map_strings
+from infer_prof.reports.schema import ReportData
 
 _HEADLINES = (
     ("prefill_tok_s", "prefill tokens/s", number),

@@ -2,7 +2,7 @@
 
 import json
 
-from infer_prof.report import Report
+from infer_prof.reports import Report
 
 
 def render(report: Report) -> bytes:

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 
 from infer_prof.render import overview, widgets
 from infer_prof.render.text import counted, joined, number, size
-from infer_prof.report.schema import Machine, ReportData
+from infer_prof.reports.schema import Machine, ReportData
 
 _KINDS = {
     "f32": "32-bit multiply-adds",

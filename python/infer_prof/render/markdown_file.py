@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from infer_prof.render import document
 from infer_prof.render.document import Facts, Phrase, Section, Table
 from infer_prof.render.text import printable
-from infer_prof.report import Report
-from infer_prof.report.privacy import map_strings
+from infer_prof.reports import Report
+from infer_prof.reports.privacy import map_strings
 
 _MOST_OPEN_ROWS = 24
 _WORD = re.compile(r"([\w@#:/+%=?.-]*[\w@#:/])")

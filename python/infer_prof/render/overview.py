@@ -7,8 +7,8 @@ from rich.text import Text
 
 from infer_prof.render import widgets
 from infer_prof.render.text import counted, duration, joined, number, size
-from infer_prof.report import names
-from infer_prof.report.schema import Machine, ModelInfo, ReportData, Run
+from infer_prof.reports import names
+from infer_prof.reports.schema import Machine, ModelInfo, ReportData, Run
 
 RANDOM_WEIGHTS = Text("random weights", style="bold yellow")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from infer_prof.render import components, findings, overview, speed, verdict, widgets
-from infer_prof.report import names
-from infer_prof.report.schema import ReportData
+from infer_prof.reports import names
+from infer_prof.reports.schema import ReportData
 
 
 def page(data: ReportData) -> Iterator[RenderableType]:

@@ -11,9 +11,9 @@ from rich.text import Text
 from infer_prof.errors import InferProfError
 from infer_prof.render import widgets
 from infer_prof.render.text import printable
-from infer_prof.report import Report
-from infer_prof.report.privacy import map_strings
-from infer_prof.report.schema import ReportData
+from infer_prof.reports import Report
+from infer_prof.reports.privacy import map_strings
+from infer_prof.reports.schema import ReportData
 
 
 class _Console(Console):

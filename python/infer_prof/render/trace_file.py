@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infer_prof.render.text import printable
-from infer_prof.report import Report, names
-from infer_prof.report.schema import Event, Run
+from infer_prof.reports import Report, names
+from infer_prof.reports.schema import Event, Run
 
 # Both viewers nest slices by their times alone, after adding and rounding floats, and drop or misplace a slice that
 # then ends after its parent or its neighbour's start. So each level is drawn this much narrower at both ends.

@@ -6,8 +6,8 @@ from rich.console import RenderableType
 
 from infer_prof.render import widgets
 from infer_prof.render.text import duration, interval, percent
-from infer_prof.report import breakdown, names
-from infer_prof.report.schema import Phase, ReportData, Run
+from infer_prof.reports import breakdown, names
+from infer_prof.reports.schema import Phase, ReportData, Run
 
 _BOUNDS = {"memory": "reading weights and KV", "cache": "cache bandwidth", "compute": "arithmetic"}
 

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from infer_prof.render import overview, widgets
 from infer_prof.render.text import counted, joined
-from infer_prof.report.schema import ReportData
+from infer_prof.reports.schema import ReportData
 
 
 def page(data: ReportData) -> Iterator[RenderableType]:

@@ -1,6 +1,6 @@
 """The bundle, which `verify` rechecks."""
 
-from infer_prof.report import Report, bundle
+from infer_prof.reports import Report, bundle
 
 
 def render(report: Report) -> bytes:

@@ -2,7 +2,7 @@
 
 from infer_prof.render.charts import components, others, roofline, speed
 from infer_prof.render.charts.figure import Chart
-from infer_prof.report.schema import ReportData
+from infer_prof.reports.schema import ReportData
 
 _MAKERS = (
     components.stacks,

@@ -7,8 +7,8 @@ from typing import Any
 
 from infer_prof.render.charts.figure import COLOURS, GREY, Chart, Json, View, axis, label, rows_axis, timed, tooltips
 from infer_prof.render.text import duration, joined, number, percent
-from infer_prof.report import breakdown
-from infer_prof.report.schema import PHASES, Phase, ReportData
+from infer_prof.reports import breakdown
+from infer_prof.reports.schema import PHASES, Phase, ReportData
 
 REST = "the rest"
 _TICKS_S = [step * 10.0**power for power in range(-9, 3) for step in (1, 3)]

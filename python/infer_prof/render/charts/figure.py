@@ -4,8 +4,8 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from infer_prof.report import names
-from infer_prof.report.schema import Phase, ReportData
+from infer_prof.reports import names
+from infer_prof.reports.schema import Phase, ReportData
 
 Json = dict[str, Any]
 

@@ -15,7 +15,7 @@ from infer_prof.render.charts.figure import (
     tooltips,
 )
 from infer_prof.render.text import counted, duration, interval, joined, number, percent, size
-from infer_prof.report.schema import ReportData
+from infer_prof.reports.schema import ReportData
 
 _VERDICT_MARKS = {"slower": (COLOURS[5], "triangle-right"), "faster": (COLOURS[0], "triangle-left")}
 

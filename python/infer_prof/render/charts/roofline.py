@@ -7,8 +7,8 @@ from typing import Any
 from infer_prof.render.charts import components
 from infer_prof.render.charts.figure import GREY, Chart, Json, View, label, log_axis, tooltips
 from infer_prof.render.text import number
-from infer_prof.report import breakdown, floors, names
-from infer_prof.report.schema import Ceilings, ReportData, Run
+from infer_prof.reports import breakdown, floors, names
+from infer_prof.reports.schema import Ceilings, ReportData, Run
 
 _SYMBOLS = {"prefill": "diamond", "decode": "circle"}
 _STROKES = {"solid": "——", "dot": "······", "dash": "– – –"}

@@ -16,8 +16,8 @@ from infer_prof.render.charts.figure import (
     tooltips,
 )
 from infer_prof.render.text import duration, number
-from infer_prof.report import names
-from infer_prof.report.schema import PHASES, WORKLOAD_KEYS, Metric, ReportData, Run
+from infer_prof.reports import names
+from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Metric, ReportData, Run
 
 _LATENCIES = {"ttft_s": ("Time to first token", "request"), "itl_s": ("Time between tokens", "gap")}
 _LOG_RATIO = 8

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from infer_prof.report.schema import Bound, Ceilings, Machine, Run, Work
+from infer_prof.reports.schema import Bound, Ceilings, Machine, Run, Work
 
 
 def ceilings_at(machine: Machine, threads: int | None) -> Ceilings | None:

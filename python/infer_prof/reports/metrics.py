@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from infer_prof.report.schema import Repeat
+from infer_prof.reports.schema import Repeat
 
 METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s", "ttft_s", "tpot_s", "itl_s", "latency_s")
 PHASE_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}

@@ -2,7 +2,7 @@
 
 import re
 
-from infer_prof.report.schema import WORKLOAD_KEYS, Run
+from infer_prof.reports.schema import WORKLOAD_KEYS, Run
 
 _FOLDERS = re.compile(r"(?<=model=)(?:[/~.]|[A-Za-z]:\\)(?:[^,]*[/\\])?(?<=[/\\])")
 _SHORT_LABEL_LENGTH = 20

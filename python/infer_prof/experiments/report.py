@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from os import PathLike
 
-from infer_prof.report.record import Report
+from infer_prof.render import formats
+from infer_prof.reports import Report
 
 
 def report(file: str | PathLike[str], output: str | PathLike[str] | Iterable[str | PathLike[str]] = ()) -> Report:
     """Opens a saved report or bundle, and writes it to each `output` in the format of its ending. Needs no model."""
-    from infer_prof.render import formats
-
     paths = [output] if isinstance(output, str | PathLike) else list(output)
     for path in paths:
         formats.check(path)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from infer_prof.report.schema import ModelInfo, Phase, Span
+from infer_prof.reports.schema import ModelInfo, Phase, Span
 
 PRODUCTS = frozenset(("qkv_proj", "o_proj", "ffn_gate_up", "ffn_down", "ple", "lm_head"))
 """The components that multiply by weights."""

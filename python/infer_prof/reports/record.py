@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from infer_prof import files, options
-from infer_prof.report import breakdown
-from infer_prof.report.schema import PHASES, Finding, Machine, ModelInfo, Notice, Phase, ReportData, Run
+from infer_prof.reports import breakdown
+from infer_prof.reports.schema import PHASES, Finding, Machine, ModelInfo, Notice, Phase, ReportData, Run
 
 
 class Report:
@@ -73,7 +73,7 @@ class Report:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Report:
         """Reads a report that was saved as JSON or as a bundle, zipped or not."""
-        from infer_prof.report import bundle, validation
+        from infer_prof.reports import bundle, validation
 
         file, name = Path(path), str(path)
         data = bundle.load(file) if bundle.is_bundle(file) else validation.parse_json(files.read_text(file), name)

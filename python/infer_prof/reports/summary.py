@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from infer_prof.report import breakdown, changes, comparison, floors, metrics, stats
-from infer_prof.report.schema import (
+from infer_prof.reports import breakdown, changes, comparison, floors, metrics, stats
+from infer_prof.reports.schema import (
     Ceilings,
     Change,
     KvSharing,

@@ -7,8 +7,8 @@ from typing import Any, NoReturn, cast
 from pydantic import TypeAdapter, ValidationError
 
 from infer_prof.errors import InferProfError
-from infer_prof.report import summary
-from infer_prof.report.schema import SCHEMA, ReportData
+from infer_prof.reports import summary
+from infer_prof.reports.schema import SCHEMA, ReportData
 
 _REMEDY = "Give a file that was written with -o FILE.json or -o FILE.zip."
 _SECTIONS = {"gemma": "ollama", "check": "check", "diff": "diff", "verify": "verify"}

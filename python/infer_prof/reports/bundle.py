@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from infer_prof.errors import InferProfError
-from infer_prof.report import summary, validation
-from infer_prof.report.schema import Mismatch, ReportData
+from infer_prof.reports import summary, validation
+from infer_prof.reports.schema import Mismatch, ReportData
 
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"

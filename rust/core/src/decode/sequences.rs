@@ -9,9 +9,8 @@ use crate::model::{Model, Pass, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::Stopwatch;
 
-/// The tokens in one pass of a long prompt. More would not read weights noticeably less often, and would push
-/// activations out of the caches.
-pub const CHUNK_TOKENS: usize = 512;
+/// The tokens in one pass of a long prompt. One chunk of their f32 input is then 256 KiB, and stays in an L2 cache.
+pub const CHUNK_TOKENS: usize = 256;
 const MAX_SEQUENCES: usize = 4096;
 
 pub struct Feed<'a> {

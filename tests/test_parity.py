@@ -46,7 +46,7 @@ def test_token_by_token(name, isa, tiny_folder):
     assert error_of(name, np.array([session.feed([token]) for token in tiny.prompt(150)])) < F32_TOLERANCE
 
 
-@pytest.mark.parametrize("chunk", [2, 7, tiny.WINDOW, tiny.WINDOW + 1, 64, 65])
+@pytest.mark.parametrize("chunk", [2, 7, tiny.WINDOW, tiny.WINDOW + 1, 128, 129])
 @pytest.mark.parametrize("name", ["gemma4", "llama", "mistral"])
 def test_chunk_boundaries(name, chunk, isa, tiny_folder):
     model = infer_prof.load(tiny_folder(name), threads=1)

@@ -150,7 +150,7 @@ def logits_with_f16_cache(name, ids):
 
 
 def prompt(count=600):
-    """Random ids. All 600 pass the window, several 64-position cache pages and the default chunk of 512."""
+    """Random ids. All 600 pass the window, several pages of the cache and two default chunks."""
     return _ids_without_ties()[:count]
 
 

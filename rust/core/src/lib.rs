@@ -9,6 +9,7 @@ pub mod kernels;
 pub mod memory;
 pub mod model;
 pub mod ops;
+mod placement;
 pub mod pool;
 #[cfg(test)]
 mod tests;

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::memory::Disjoint;
+use crate::placement;
 
 pub const MAX_THREADS: usize = 1024;
 /// A waiting thread spins this long, then offers its core to others between looks.
@@ -27,6 +28,8 @@ struct Padded<T>(T);
 struct Job {
     work: &'static (dyn Fn(usize) + Sync),
     tasks: usize,
+    /// The caller's CPU, if there are enough for every thread to have its own.
+    taken_cpu: Option<usize>,
 }
 
 #[derive(Default)]
@@ -75,6 +78,9 @@ impl Shared {
             wait(|| self.notice.0.epoch.load(Ordering::Acquire) == epoch, thread::park);
             // SAFETY: the owner set the job before this epoch, and leaves it until `working` is zero.
             let Some(job) = (unsafe { *self.notice.0.job.get() }) else { return };
+            if let Some(cpu) = job.taken_cpu.filter(|&cpu| Some(cpu) == placement::current_cpu()) {
+                placement::leave(cpu);
+            }
             self.work(thread, job);
             self.working.0.fetch_sub(1, Ordering::Release);
         }
@@ -103,6 +109,7 @@ fn wait(ready: impl Fn() -> bool, rest: fn()) {
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    has_room: bool,
     not_sync: PhantomData<Cell<()>>,
 }
 
@@ -113,7 +120,8 @@ impl Pool {
         }
         let taken = (0..threads).map(|_| Padded::default()).collect();
         let shared = Arc::new(Shared { taken, ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new(), not_sync: PhantomData };
+        let has_room = thread::available_parallelism().is_ok_and(|cpus| threads <= cpus.get());
+        let mut pool = Self { shared, workers: Vec::new(), has_room, not_sync: PhantomData };
         for thread in 1..threads {
             let shared = pool.shared.clone();
             let worker = thread::Builder::new().name("infer-prof".into()).spawn(move || shared.serve(thread));
@@ -135,7 +143,8 @@ impl Pool {
         }
         let work: &(dyn Fn(usize) + Sync) = &work;
         // SAFETY: only the lifetime changes, and this call outlasts every use: it catches panics and awaits all workers.
-        let job = Job { work: unsafe { std::mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(work) }, tasks };
+        let work = unsafe { std::mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(work) };
+        let job = Job { work, tasks, taken_cpu: placement::current_cpu().filter(|_| self.has_room) };
         let shared = &*self.shared;
         shared.taken.iter().for_each(|taken| taken.0.store(0, Ordering::Relaxed));
         shared.working.0.store(self.workers.len(), Ordering::Relaxed);

@@ -6,6 +6,7 @@ It imports its experiment inside `run`, so that `--help` needs no library.
 
 import argparse
 import importlib
+import importlib.util
 import io
 import os
 import sys
@@ -14,7 +15,8 @@ from collections.abc import Sequence
 from infer_prof.cli import flags
 from infer_prof.errors import InferProfError
 
-COMMANDS = ("gemma", "profile", "bench", "check", "report", "diff", "verify", "machine")
+_NAMES = ("gemma", "profile", "bench", "check", "kv", "mask", "draft", "report", "diff", "verify", "machine")
+COMMANDS = tuple(name for name in _NAMES if importlib.util.find_spec(f"{__name__}.{name}"))
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130

@@ -8,7 +8,8 @@ from rich.text import Text
 from infer_prof.render import overview, widgets
 from infer_prof.render.text import ABSENT, counted, duration, interval, joined, percent
 from infer_prof.reports import stats
-from infer_prof.reports.schema import PHASES, Change, Diff, Estimate, Pair, ReportData, Side
+from infer_prof.reports.figures import Estimate
+from infer_prof.reports.schema import PHASES, Change, Diff, Pair, ReportData, Side
 
 _METRIC_TITLES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "latency_s": "latency"}
 _STYLES = {"slower": "bold red", "faster": "bold green"}

@@ -8,7 +8,8 @@ from rich.text import Text
 from infer_prof.render import widgets
 from infer_prof.render.text import ABSENT, counted, duration, interval, joined, number, percent, size
 from infer_prof.reports import names, stats
-from infer_prof.reports.schema import Estimate, Metric, ReportData, Run
+from infer_prof.reports.figures import Estimate, Metric
+from infer_prof.reports.schema import ReportData, Run
 
 _ROWS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "prefill_tok_s": ("prefill tokens/s", number),

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from infer_prof.reports.schema import Estimate
+from infer_prof.reports.figures import Estimate
 
 ABSENT = "–"
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))

@@ -14,7 +14,8 @@ from typing import Final, TypeAlias
 import numpy as np
 
 from infer_prof.reports import stats
-from infer_prof.reports.schema import Change, Diff, Estimate
+from infer_prof.reports.figures import Estimate
+from infer_prof.reports.schema import Change, Diff
 
 LARGE_SHARE = 0.05
 """A part below this share of its pass is no peer, and fails no diff."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from infer_prof.reports import breakdown, stats
-from infer_prof.reports.schema import PHASES, Comparison, Difference, Estimate, Phase, Run
+from infer_prof.reports.figures import Estimate
+from infer_prof.reports.schema import PHASES, Comparison, Difference, Phase, Run
 
 _COMPARED_METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s")
 _SHARED_SETTINGS = {

@@ -8,6 +8,11 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from infer_prof.reports.draft_schema import Draft
+from infer_prof.reports.figures import Estimate, Metric
+from infer_prof.reports.kv_schema import Kv
+from infer_prof.reports.mask_schema import Mask
+
 SCHEMA = 1
 
 COMPONENTS = (
@@ -19,29 +24,6 @@ PHASES = ("prefill", "decode")
 WORKLOAD_KEYS = ("prompt_tokens", "new_tokens", "depth", "batch", "threads")
 
 Bound = Literal["memory", "cache", "compute"]
-
-
-class Metric(TypedDict):
-    samples: list[float]
-    median: float
-    mean: float
-    std: float | None
-    """None for a single sample."""
-    min: float
-    max: float
-    p25: float
-    p75: float
-    p90: float
-    p95: float
-    p99: float
-
-
-class Estimate(TypedDict):
-    """A value with its 95% confidence interval, which is None with fewer than two samples a side."""
-
-    value: float
-    low: float | None
-    high: float | None
 
 
 class Notice(TypedDict):
@@ -428,6 +410,9 @@ class ReportData(TypedDict):
     check: NotRequired[Check]
     diff: NotRequired[Diff]
     verify: NotRequired[Verification]
+    kv: NotRequired[Kv]
+    mask: NotRequired[Mask]
+    draft: NotRequired[Draft]
     # Derived
     comparisons: NotRequired[list[Comparison]]
     findings: NotRequired[list[Finding]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from infer_prof.reports.schema import Estimate, Metric
+from infer_prof.reports.figures import Estimate, Metric
 
 CONFIDENCE = 0.95
 # Beyond this, Student's distribution is as good as normal.

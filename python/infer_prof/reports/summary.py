@@ -5,13 +5,23 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from infer_prof.reports import breakdown, changes, comparison, floors, metrics, stats
+from infer_prof.reports import (
+    breakdown,
+    changes,
+    comparison,
+    draft_summary,
+    floors,
+    kv_summary,
+    mask_summary,
+    metrics,
+    stats,
+)
+from infer_prof.reports.figures import Metric
 from infer_prof.reports.schema import (
     Ceilings,
     Change,
     KvSharing,
     Machine,
-    Metric,
     Part,
     Phase,
     Prediction,
@@ -19,6 +29,9 @@ from infer_prof.reports.schema import (
     Run,
     Span,
 )
+
+_SECTIONS = {"kv": kv_summary, "mask": mask_summary, "draft": draft_summary}
+"""The sections that have a module to summarise them."""
 
 
 def summarise(data: ReportData) -> None:
@@ -37,6 +50,9 @@ def summarise(data: ReportData) -> None:
     if diff := data.get("diff"):
         changes.judge(diff)
         data["status"] = "failed" if changes.has_failed(diff) else "ok"
+    for section, module in _SECTIONS.items():
+        if section in data:
+            module.summarise(data)
 
 
 def raw(data: ReportData) -> ReportData:
@@ -54,6 +70,7 @@ def raw(data: ReportData) -> ReportData:
         (KvSharing.__optional_keys__, [data.get("kv_sharing") or {}]),
         (Prediction.__optional_keys__, [data.get("prediction", {})]),
         (Change.__optional_keys__, [change for pair in pairs for change in pair["changes"]]),
+        *(holder for section, module in _SECTIONS.items() if section in data for holder in module.derived(data)),
     ]
     for keys, items in holders:
         for item in items:

@@ -11,7 +11,7 @@ from infer_prof.reports import summary
 from infer_prof.reports.schema import SCHEMA, ReportData
 
 _REMEDY = "Give a file that was written with -o FILE.json or -o FILE.zip."
-_SECTIONS = {"gemma": "ollama", "check": "check", "diff": "diff", "verify": "verify"}
+_SECTIONS = {"gemma": "ollama", **{kind: kind for kind in ("check", "diff", "verify", "kv", "mask", "draft")}}
 """Kind -> the section that it always has."""
 FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 """What working out a summary raises if the fields have the right types but don't fit together."""

@@ -17,7 +17,8 @@ from infer_prof.render.charts.figure import (
 )
 from infer_prof.render.text import duration, number
 from infer_prof.reports import names
-from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Metric, ReportData, Run
+from infer_prof.reports.figures import Metric
+from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, ReportData, Run
 
 _LATENCIES = {"ttft_s": ("Time to first token", "request"), "itl_s": ("Time between tokens", "gap")}
 _LOG_RATIO = 8

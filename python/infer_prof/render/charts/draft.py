@@ -1,0 +1,10 @@
+"""The charts of a `draft` report."""
+
+from collections.abc import Iterator
+
+from infer_prof.render.charts.figure import Chart
+from infer_prof.reports.schema import ReportData
+
+
+def charts(data: ReportData) -> Iterator[Chart]:
+    yield from ()

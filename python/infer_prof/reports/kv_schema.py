@@ -1,0 +1,7 @@
+"""The section of a `kv` report."""
+
+from typing_extensions import TypedDict
+
+
+class Kv(TypedDict):
+    pass

@@ -1,0 +1,79 @@
+"""A model's side of a task: its tokenizer, its chat template and the size of its context."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from infer_prof.errors import ModelError
+
+if TYPE_CHECKING:
+    from infer_prof.models import Source, Tokenizer
+
+_MARKS = ("@@first question@@", "@@first reply@@", "@@second question@@")
+_ANCHOR = "x"
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: "Tokenizer"
+    chat_template: str | None = None
+    context_length: int | None = None
+
+    @classmethod
+    def of(cls, source: "Source") -> "Prompter":
+        return cls(source.tokenizer, source.chat_template, source.context_length)
+
+    @cached_property
+    def plain(self) -> "Prompter":
+        """The same without the chat template."""
+        return Prompter(self.tokenizer, None, self.context_length)
+
+    def start(self, text: str) -> list[int]:
+        """The ids of a sequence that opens with a user's message, left open after `text`."""
+        return self.tokenizer.encode(self._frame[0] + text)
+
+    def more(self, text: str) -> list[int]:
+        """The ids of `text` in mid-sequence, without the space that some tokenizers put before a text of its own."""
+        ids = self.tokenizer.encode(_ANCHOR + text, bos=False)
+        if ids[: len(self._anchor)] == self._anchor:
+            return ids[len(self._anchor) :]
+        return self.tokenizer.encode(text, bos=False)
+
+    def ask(self, text: str, reply_start: str = "") -> list[int]:
+        """Ends the open message with `text`, and begins the model's reply for it."""
+        if not self.chat_template:
+            return self.more(f"{text}\nAnswer: {reply_start}" if reply_start else text)
+        closing = self._frame[1]
+        space = " " if reply_start and closing.endswith(":") else ""
+        return self.more(text + closing + space + reply_start)
+
+    @cached_property
+    def next_message(self) -> str:
+        """What closes a reply and opens the user's next message."""
+        return self._render(3)[2] if self.chat_template else "\n\n"
+
+    @cached_property
+    def _frame(self) -> list[str]:
+        return self._render(1) if self.chat_template else ["", ""]
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.tokenizer.encode(_ANCHOR, bos=False)
+
+    def _render(self, count: int) -> list[str]:
+        """The text before, between and after `count` messages."""
+        from infer_prof.models.chat import render_chat
+
+        marks = _MARKS[:count]
+        messages = [{"role": ("user", "assistant")[i % 2], "content": mark} for i, mark in enumerate(marks)]
+        rest = render_chat(self.chat_template or "", messages, self.tokenizer.named_tokens)
+        parts = []
+        for mark in marks:
+            part, found, rest = rest.partition(mark)
+            if not found or mark in rest:
+                raise ModelError(
+                    "The model's chat template drops or repeats a message, so a context can't be cut from its "
+                    "question. Add chat=false to the task's options."
+                )
+            parts.append(part)
+        return [*parts, rest]

@@ -1,0 +1,92 @@
+"""What all tasks share. A task's fields are its options."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from infer_prof.errors import InferProfError
+from infer_prof.options import whole
+from infer_prof.tasks.prompter import Prompter
+from infer_prof.tasks.sample import Sample
+
+MAX_LENGTH = 2**22
+MAX_SAMPLES = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    name: ClassVar[str]
+    samples: int = 8
+    written: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The options that the user wrote, which the label repeats."""
+
+    def __post_init__(self) -> None:
+        whole(f"{self.name} samples", self.samples, 1, MAX_SAMPLES)
+
+    @property
+    def options(self) -> dict[str, int | str | bool | None]:
+        """All of them, defaults included. Files are left to `data_hashes`, since their paths differ by machine."""
+        names = (option.name for option in dataclasses.fields(self))
+        return {name: getattr(self, name) for name in names if name not in ("written", "data", "prompts")}
+
+    @property
+    def label(self) -> str:
+        values = self.options
+        settings = ",".join(f"{key}={str(values[key]).lower()}" for key in self.written if key in values)
+        return f"{self.name}:{settings}" if settings else self.name
+
+    @property
+    def count(self) -> int:
+        """The number of samples for each seed."""
+        return self.samples
+
+    @property
+    def metric(self) -> str:
+        """`perplexity` where samples have a continuation, and otherwise a name that `scoring.score` takes."""
+        return "found"
+
+    def data_hashes(self) -> dict[str, str]:
+        """Name -> SHA-256 of each text that the samples come from. Reads the data, and downloads it if need be."""
+        return {}
+
+    def check(self, prompter: Prompter, seeds: Sequence[int]) -> None:
+        """Raises now what would otherwise stop a run half way: bad or too little data, or too long a sample."""
+        for index in (0, self.count - 1):
+            self.sample(prompter, seeds[0], index)
+
+    def sample(self, prompter: Prompter, seed: int, index: int) -> Sample:
+        """Depends on nothing but the options, the data and the arguments. `index` is below `count`."""
+        sample = self._make(prompter, seed, whole("A sample's index", index, 0, self.count - 1))
+        self._require_room(prompter, sample.positions)
+        return sample
+
+    def _require_room(self, prompter: Prompter, positions: int) -> None:
+        if prompter.context_length is not None and positions > prompter.context_length:
+            raise InferProfError(
+                f"{self.label} needs {positions} tokens, but the model's context holds {prompter.context_length}. "
+                f"Give a smaller length, as in {self.name}:length={prompter.context_length // 2}."
+            )
+
+    @abstractmethod
+    def _make(self, prompter: Prompter, seed: int, index: int) -> Sample: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionTask(Task):
+    chat: bool = True
+    question: Literal["after", "inside"] = "after"
+    """`inside` compresses the question with the context, which flatters policies that look at the last queries."""
+
+    def _make(self, prompter: Prompter, seed: int, index: int) -> Sample:
+        sample = self._pose(prompter if self.chat else prompter.plain, seed, index)
+        if self.question == "after":
+            return sample
+        (turn,) = sample.turns
+        # The last id stays outside, so that the reply's first token comes through the compressed cache too.
+        turns = [dataclasses.replace(turn, question=turn.question[-1:])]
+        return dataclasses.replace(sample, context=sample.context + turn.question[:-1], turns=turns)
+
+    @abstractmethod
+    def _pose(self, prompter: Prompter, seed: int, index: int) -> Sample: ...

@@ -50,16 +50,16 @@ class NativeRuntime(Runtime[NativeOptions]):
         self._weights = (options.weights or setup.weights or "").lower() or None
         if options.loaded:
             model, self.is_cold = options.loaded
-            self._source, self._callers_threads, self.load_s = model._source, model.threads, model._load_s
+            self.source, self._callers_threads, self.load_s = model._source, model.threads, model._load_s
         elif name := options.model or setup.model:
-            self._source = resolve(name)
+            self.source = resolve(name)
         else:
             raise InferProfError("native needs a model. Give MODEL, or write native:model=MODEL.")
 
     def memory_bytes(self) -> int:
         if self.options.loaded:
             return 0
-        source = self._source
+        source = self.source
         is_random = self.setup.random_weights and isinstance(source, TransformersSource)
         spec, checkpoint = (source.spec, None) if is_random else source.open()
         random_type = source.float_type if isinstance(source, TransformersSource) else "bf16"
@@ -71,10 +71,10 @@ class NativeRuntime(Runtime[NativeOptions]):
     def load(self) -> None:
         setup = self.setup
         if self.options.loaded:
-            self._model = self.options.loaded.model
+            self.model = self.options.loaded.model
             return
-        self._model = load(
-            self._source,
+        self.model = load(
+            self.source,
             threads=setup.threads,
             weights=self._weights,
             random_weights=setup.random_weights,
@@ -82,11 +82,11 @@ class NativeRuntime(Runtime[NativeOptions]):
         )
 
     def prepare(self, workload: Workload) -> None:
-        self._model.threads = workload.threads
+        self.model.threads = workload.threads
 
     def run(self, request: Request) -> Sample:
-        model, workload = self._model, request.workload
-        context, timed = prompts.token_ids(request, model.vocab_size, self._source.bos_id, model.encode)
+        model, workload = self.model, request.workload
+        context, timed = prompts.token_ids(request, model.vocab_size, self.source.bos_id, model.encode)
         # The last new token is never fed, so it takes no place in the context.
         positions = workload.depth + len(timed[0]) + workload.new_tokens - 1
         if positions > model._spec.context_length:
@@ -107,25 +107,25 @@ class NativeRuntime(Runtime[NativeOptions]):
             watch.tick()
 
         sample = Sample(watch.arrivals_s, len(timed[0]), workload.new_tokens, figures={"kv_bytes": decoder.kv_bytes})
-        if request.text is not None and self._source.tokenizer.warnings:
-            sample.warnings["tokenizer"] = " ".join(self._source.tokenizer.warnings)
+        if request.text is not None and self.source.tokenizer.warnings:
+            sample.warnings["tokenizer"] = " ".join(self.source.tokenizer.warnings)
         if request.instrumented:
             sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
         return sample
 
     def answer(self, text: str, new_tokens: int) -> Answer:
-        ids, decoder = self._model.encode(text), self._model._engine.decoder()
+        ids, decoder = self.model.encode(text), self.model._engine.decoder()
         watch = Stopwatch()
         generated = decoder.prefill([ids])
         watch.tick()
-        while len(generated) < new_tokens and generated[-1] not in self._source.stop_ids:
+        while len(generated) < new_tokens and generated[-1] not in self.source.stop_ids:
             generated += decoder.step()
             watch.tick()
         sample = Sample(watch.arrivals_s, len(ids), len(generated))
-        return Answer(self._model.decode(generated, skip_special=True), sample)
+        return Answer(self.model.decode(generated, skip_special=True), sample)
 
     def facts(self) -> Facts:
-        model, engine = self._model, self._model._engine
+        model, engine = self.model, self.model._engine
         return Facts(
             version=_core.VERSION,
             device="cpu",
@@ -145,9 +145,9 @@ class NativeRuntime(Runtime[NativeOptions]):
     def _weights_name(self) -> str:
         if self._weights:
             return self._weights
-        _, checkpoint = self._source.open() if self._source.format == "gguf" else (None, None)
+        _, checkpoint = self.source.open() if self.source.format == "gguf" else (None, None)
         file_type = checkpoint.metadata().get("general.file_type") if checkpoint else None
-        types = self._model._engine.weight_types
+        types = self.model._engine.weight_types
         commonest = max(types, key=types.__getitem__).lower()
         return _FILE_TYPES.get(file_type, commonest) if isinstance(file_type, int) else commonest
 

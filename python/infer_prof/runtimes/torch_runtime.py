@@ -62,11 +62,11 @@ class TorchRuntime(Runtime[TorchOptions]):
         dtype = options.dtype or setup.weights
         if not options.dtype and dtype not in (None, *torch_model.DTYPES):
             raise Unavailable(f"torch can't quantise weights to {dtype}. Give it a type, as in -r torch:dtype=bf16.")
-        self._source = source
+        self.source = source
         self._loader = torch_model.Loader(source, dtype, setup.random_weights)
         self._weight_bytes = self._loader.weight_bytes(self._device)
         self._new_generator = torch_generation.Generator
-        self._model: Any = None
+        self.model: Any = None
         self._generator: Generator | None = None
         self._sampler: nvml.Sampler | None = None
         # Laps inside a compiled graph would break it up, and so time something else.
@@ -95,7 +95,7 @@ class TorchRuntime(Runtime[TorchOptions]):
         model = self._loader.load(self.options, self._device, self.setup.seed)
         if self.options.setup is not None:
             self.options.setup(model)
-        self._model = model
+        self.model = model
 
     def prepare(self, workload: Workload) -> None:
         import torch
@@ -103,13 +103,13 @@ class TorchRuntime(Runtime[TorchOptions]):
         if workload.depth and not self.options.use_cache:
             raise Unavailable("A depth is a filled cache, and use_cache is off. Give a longer -p instead of -d.")
         torch.set_num_threads(workload.threads)
-        self._generator = self._new_generator(self._model, self.options, workload)
+        self._generator = self._new_generator(self.model, self.options, workload)
 
     def run(self, request: Request) -> Sample:
         import torch
 
         assert self._generator is not None
-        source = self._source
+        source = self.source
         ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda text: source.tokenizer.encode(text))
         require_context(source.name, source.context_length, request.workload, len(ids.timed[0]))
         # Not in `prepare`, which doesn't know the length of a user's text.
@@ -135,12 +135,12 @@ class TorchRuntime(Runtime[TorchOptions]):
     def answer(self, text: str, new_tokens: int) -> Answer:
         import torch
 
-        ids, stops = self._source.tokenizer.encode(text), self._source.stop_ids
+        ids, stops = self.source.tokenizer.encode(text), self.source.stop_ids
         workload = Workload(len(ids), new_tokens, 0, 1, torch.get_num_threads())
-        generator = self._new_generator(self._model, self.options, workload)
+        generator = self._new_generator(self.model, self.options, workload)
         stopping = {"eos_token_id": sorted(stops), "pad_token_id": min(stops)} if stops else {}
         sample, (new_ids,) = generator.generate(prompts.Prompts([[]], [ids]), False, **stopping)
-        return Answer(self._source.tokenizer.decode([token for token in new_ids if token not in stops]), sample)
+        return Answer(self.source.tokenizer.decode([token for token in new_ids if token not in stops]), sample)
 
     def facts(self) -> Facts:
         import torch
@@ -149,15 +149,15 @@ class TorchRuntime(Runtime[TorchOptions]):
 
         generator, options = self._generator, self.options
         seen = generator and generator.seen
-        dtype = next((name for name, dtype in torch_model.DTYPES.items() if dtype == self._model.dtype), None)
+        dtype = next((name for name, dtype in torch_model.DTYPES.items() if dtype == self.model.dtype), None)
         quantisation = None if self.setup.random_weights else self._loader.quantisation
         cache = "static" if options.compile else options.generation.get("cache_implementation", "dynamic")
         settings = {
-            "attn": options.attn or self._model.config._attn_implementation,
+            "attn": options.attn or self.model.config._attn_implementation,
             "sdpa_kernels": (seen and seen.sdpa_kernels) or None,
             "compile": options.compile,
             "cache": cache if options.use_cache else None,
-            "kernelized": torch_model.kernelized(self._model),
+            "kernelized": torch_model.kernelized(self.model),
             "compile_options": _json_value(dict(options.compile_options)),
             "generation": _json_value(dict(options.generation)),
             "setup": options.setup is not None,
@@ -179,8 +179,8 @@ class TorchRuntime(Runtime[TorchOptions]):
             libraries=libraries,
             settings=settings,
             model={
-                "name": self._source.name,
-                "architecture": self._source.architecture.removesuffix("_text"),
+                "name": self.source.name,
+                "architecture": self.source.architecture.removesuffix("_text"),
                 "hidden_size": getattr(self._loader.config.get_text_config(), "hidden_size", None),
                 "random_weights": self.setup.random_weights,
             },
@@ -190,11 +190,11 @@ class TorchRuntime(Runtime[TorchOptions]):
         import torch
 
         try:
-            if self._model is not None and self.options.teardown is not None:
-                self.options.teardown(self._model)
+            if self.model is not None and self.options.teardown is not None:
+                self.options.teardown(self.model)
         finally:
             # For a scenario in the caller's process, which lives on.
-            self._model = self._generator = None
+            self.model = self._generator = None
             if _loaded == {self}:
                 torch.set_num_threads(self._callers_threads)
             _loaded.discard(self)

@@ -57,7 +57,7 @@ class Cache(ABC):
 
     peak_bytes: int | None
     """Over this cache's own feeds and generations, so after compression. A fork starts again from what it holds.
-    `feed_all` counts its logits, so read a decode peak from a cache that only generated."""
+    `feed_all` may count its logits, so read a decode peak from a cache that only generated."""
 
     @property
     @abstractmethod

@@ -19,9 +19,7 @@ from typing import Any
 import infer_prof
 from infer_prof.render.text import ABSENT, duration, interval, number, percent, size
 from infer_prof.reports import names
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import ollama
+from testbed import ollama
 
 RATES = ("prefill_tok_s", "decode_tok_s")
 
@@ -63,13 +61,13 @@ def print_components(report: infer_prof.Report, phase: str) -> None:
 
 @contextmanager
 def servers(gguf: Path) -> Iterator[list[str]]:
-    if not shutil.which("ollama"):
+    if not (program := shutil.which("ollama")):
         print("ollama is not on PATH, so it and openai are left out.", file=sys.stderr)
         yield []
         return
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ollama.serve(ollama.free_address(), Path(scratch) / "store", Path(scratch)) as server,
+        ollama.serve(Path(program), ollama.free_address(), Path(scratch) / "store", Path(scratch)) as server,
     ):
         tag = server.create("compared", gguf.resolve())
         yield [f"ollama:model={tag},host={server.host}", f"openai:url={server.url}/v1,model={tag}"]

@@ -16,9 +16,7 @@ from typing import Any, NamedTuple
 import infer_prof
 from infer_prof.render.text import interval, number, percent
 from infer_prof.reports import stats
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import llama_cpp_oracle, smollm2
+from testbed import quantiser, smollm2
 
 PHASES = ("prefill", "decode")
 QUANTISED = ("q8_0", "q4_k_m")
@@ -43,7 +41,7 @@ class Match(NamedTuple):
 def quantised(gguf: Path, recipe: str) -> Path:
     path = gguf.with_suffix(f".{recipe}.gguf")
     if not path.exists():
-        llama_cpp_oracle.quantise(gguf, path.with_suffix(".partial"), recipe).replace(path)
+        quantiser.quantise(gguf, path.with_suffix(".partial"), recipe).replace(path)
     return path
 
 

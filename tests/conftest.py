@@ -1,12 +1,18 @@
 import os
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
-from support import gguf_writer, tiny
-from support import ollama as ollama_server
-from support import smollm2 as smollm2_files
+from support import tiny
+from support.peers import missing, require, require_program
 from support.probes import probes  # noqa: F401
+from testbed import gguf_writer
+from testbed import ollama as ollama_server
+from testbed import smollm2 as smollm2_files
+
+# Tests run side by side, and OpenMP's threads in torch and llama.cpp would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,7 +28,8 @@ def _own_ollama_address(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ollama(_own_ollama_address, tmp_path_factory):
     """A real server at OLLAMA_HOST. It stays up, so a test that needs none there must set an address of its own."""
-    with ollama_server.serve(*_own_ollama_address, tmp_path_factory.mktemp("ollama-home")) as server:
+    home = tmp_path_factory.mktemp("ollama-home")
+    with ollama_server.serve(require_program("ollama"), *_own_ollama_address, home) as server:
         yield server
 
 
@@ -71,10 +78,19 @@ def tiny_llama_gguf(tiny_gguf):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    return smollm2_files.download()
+    try:
+        return smollm2_files.download()
+    except Exception as error:
+        missing(f"{smollm2_files.SMOLLM2} could not be downloaded: {error}")
 
 
 @pytest.fixture(scope="session")
 def smollm2_gguf(smollm2):
     """A recipe such as "f16", "q8_0" or "q4_k_m" -> that GGUF."""
-    return partial(smollm2_files.gguf_file, smollm2)
+
+    def file(recipe):
+        if recipe != "f16":
+            require("llama_cpp")
+        return smollm2_files.gguf_file(smollm2, recipe)
+
+    return file

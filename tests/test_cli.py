@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from infer_prof import Report, cli
-from support.ollama import free_address
+from testbed.ollama import free_address
 
 SMALL = ["-p", "16", "-n", "3", "--repeat", "2"]
 COMMAND = [sys.executable, "-m", "infer_prof"]

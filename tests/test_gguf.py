@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from infer_prof import ModelError, UnsupportedModelError
 from infer_prof.models import describe, resolve
-from support import gguf_writer, llama_cpp_oracle, tiny
+from support import llama_cpp_oracle, tiny
 from support.compare import F32_TOLERANCE, all_logits, error
+from testbed import gguf_writer
 
 # A GGUF has no key for the window of Mistral or Qwen2.
 FAMILIES = [name for name in tiny.CONFIGS if name not in ("mistral", "qwen2_sliding")]

@@ -7,7 +7,8 @@ import infer_prof
 import pytest
 from infer_prof import ModelError
 from infer_prof.models import resolve
-from support import gguf_writer, llama_cpp_oracle, tiny_tokenizers
+from support import llama_cpp_oracle, tiny_tokenizers
+from testbed import gguf_writer
 
 AWKWARD = [
     *(

@@ -9,10 +9,11 @@ from huggingface_hub import constants
 from infer_prof import ModelError, _core
 from infer_prof.models import E2B, describe, resolve
 from infer_prof.models.builtin import CONFIGS
-from support import gguf_writer, tiny
 from support import hub as hub_server
-from support.ollama import free_address
+from support import tiny
 from support.peers import require
+from testbed import gguf_writer
+from testbed.ollama import free_address
 
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 

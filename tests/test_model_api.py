@@ -17,7 +17,7 @@ from support import tiny
 from support.compare import F32_TOLERANCE, random_ids
 from support.folders import change_json, copy_with
 from support.peers import require
-from support.smollm2 import SMOLLM2
+from testbed.smollm2 import SMOLLM2
 
 PROMPT = random_ids(12)
 

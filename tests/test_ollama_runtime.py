@@ -7,8 +7,8 @@ from infer_prof.runtimes.ollama_runtime import base_url, find_gemma
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from support import fake_server
 from support.fake_server import DROP, HANG
-from support.ollama import free_address
 from support.runtimes import driven
+from testbed.ollama import free_address
 
 
 @pytest.mark.parametrize(

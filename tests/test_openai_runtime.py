@@ -5,8 +5,8 @@ import pytest
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from support import fake_server
 from support.fake_server import DROP, HANG
-from support.ollama import free_address
 from support.runtimes import driven
+from testbed.ollama import free_address
 
 KEY = "sk-a-secret-for-this-test"
 DONE = b"data: [DONE]\n\n"

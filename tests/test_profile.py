@@ -8,9 +8,9 @@ import pytest
 from infer_prof import InferProfError, _core
 from infer_prof.reports.schema import COMPONENTS
 from support import tiny
-from support.ollama import free_address
 from support.peers import require
 from support.reports import codes, page, prose, widest
+from testbed.ollama import free_address
 
 SMALL = {"prompt_tokens": 24, "new_tokens": 4, "repeat": 2}
 

@@ -8,9 +8,10 @@ import pytest
 from infer_prof import _core
 from infer_prof.experiments.check_text import TEXT
 from infer_prof.models import resolve
-from support import gguf_writer, llama_cpp_oracle, tiny
+from support import llama_cpp_oracle, tiny
 from support.compare import all_logits, mean_kl, random_ids, row_errors
 from support.peers import require
+from testbed import gguf_writer
 
 IDS = random_ids(100)
 # Where a block's f16 scales are. Random bytes there could be NaN.

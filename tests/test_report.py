@@ -11,9 +11,9 @@ import pytest
 from infer_prof import InferProfError, Report
 from infer_prof.render import formats
 from infer_prof.reports import names, privacy, summary
-from support.ollama import free_address
 from support.reports import page, prose
 from support.scripted import scripted
+from testbed.ollama import free_address
 
 DERIVED = {
     *("metrics", "comparisons", "cold_ttft_s", "seconds", "floor_s", "bound", "efficiency", "kernel_efficiency"),

@@ -1,21 +1,16 @@
 """llama.cpp as an oracle: its quantiser, its tokenizer and its logits."""
 
-import ctypes
-import os
 from contextlib import closing
 
 import numpy as np
+from testbed import quantiser
 
 from support.peers import require
 
 
 def quantise(source, target, recipe):
-    llama_cpp = require("llama_cpp")
-    parameters = llama_cpp.llama_model_quantize_default_params()
-    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{recipe.upper()}")
-    status = llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(parameters))
-    assert status == 0, f"llama.cpp could not quantise {source}"
-    return target
+    require("llama_cpp")
+    return quantiser.quantise(source, target, recipe)
 
 
 def token_ids(path, texts):

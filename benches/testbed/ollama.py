@@ -1,4 +1,4 @@
-"""A real Ollama server of the suite's own."""
+"""A real Ollama server of our own."""
 
 import os
 import shutil
@@ -11,8 +11,6 @@ from pathlib import Path
 
 import httpx
 import psutil
-
-from support.peers import require_program
 
 _START_TIMEOUT_S = 60
 
@@ -61,8 +59,8 @@ class Ollama:
 
 
 @contextmanager
-def serve(host, store, home):
-    ollama = Ollama(require_program("ollama"), host, store, home)
+def serve(program, host, store, home):
+    ollama = Ollama(program, host, store, home)
     log = home / "server.log"
     with log.open("w") as output:
         server = psutil.Popen([ollama.program, "serve"], env=ollama.environment, stdout=output, stderr=output)

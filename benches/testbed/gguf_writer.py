@@ -2,9 +2,8 @@
 
 import json
 
+import gguf
 import numpy as np
-
-from support.peers import require
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
 _GEMMA4_NAMES = {
@@ -83,7 +82,7 @@ def _rope_divisors(model, theta):
 
 
 def _tensors(model, architecture):
-    gguf, config = require("gguf"), model.config
+    config = model.config
     arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
     for name, tensor in model.state_dict().items():
@@ -102,7 +101,9 @@ def _tensors(model, architecture):
 
 def contents(folder, pre="llama-bpe"):
     """The keys and float32 tensors of a folder's GGUF, for a test to change before `write`."""
-    model = require("transformers").AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     config = model.config
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     keys = {"general.architecture": architecture} | _model_keys(config, architecture)
@@ -123,7 +124,6 @@ def contents(folder, pre="llama-bpe"):
 
 def write(path, keys, tensors, matrix_type="F32", **options):
     """A tensor is an array of floats, or a pair of raw bytes [..., bytes a row] and their type's name."""
-    gguf = require("gguf")
     writer = gguf.GGUFWriter(path, keys["general.architecture"], **options)
     adders = {
         bool: writer.add_bool,

@@ -1,13 +1,13 @@
-"""The one model with real weights that the tests use, and its GGUF files."""
+"""The one model with real weights that is always at hand, and its GGUF files."""
 
 import hashlib
+import importlib.metadata
 import os
 from pathlib import Path
 
 import huggingface_hub
 
-from support import gguf_writer, llama_cpp_oracle
-from support.peers import missing, require
+from testbed import gguf_writer, quantiser
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -17,10 +17,7 @@ def download():
     cached = [huggingface_hub.try_to_load_from_cache(SMOLLM2, name) for name in _FILES]
     if all(isinstance(path, str) for path in cached):
         return Path(cached[0]).parent
-    try:
-        return Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=_FILES))
-    except Exception as error:
-        missing(f"{SMOLLM2} could not be downloaded: {error}")
+    return Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=_FILES))
 
 
 def gguf_file(folder, recipe):
@@ -28,7 +25,7 @@ def gguf_file(folder, recipe):
     version = hashlib.sha256(Path(gguf_writer.__file__).read_bytes() + folder.name.encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "infer-prof-tests" / version
     if recipe != "f16":
-        cache /= require("llama_cpp").__version__
+        cache /= importlib.metadata.version("llama-cpp-python")
     path = cache / f"smollm2-{recipe}.gguf"
     if not path.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -36,6 +33,6 @@ def gguf_file(folder, recipe):
         if recipe == "f16":
             gguf_writer.convert(folder, partial, "F16", pre="smollm")
         else:
-            llama_cpp_oracle.quantise(gguf_file(folder, "f16"), partial, recipe)
+            quantiser.quantise(gguf_file(folder, "f16"), partial, recipe)
         partial.replace(path)
     return path

@@ -1,0 +1,1 @@
+"""Model files and servers that the benchmarks and the tests both make."""

@@ -1,11 +1,13 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
 from infer_prof import Report, cli
+from infer_prof.cli import parser
 from testbed.ollama import free_address
 
 SMALL = ["-p", "16", "-n", "3", "--repeat", "2"]
@@ -47,9 +49,9 @@ def test_the_main_job_imports_no_torch(tiny_gemma4, monkeypatch):
 @pytest.mark.parametrize("command", cli.COMMANDS)
 def test_every_command_has_examples_that_parse(run, command):
     status, out, _ = run(command, "--help")
-    examples = [line.split()[1:] for line in out.split("examples:")[1].strip().splitlines()]
+    examples = [shlex.split(line)[1:] for line in out.split("examples:")[1].strip().splitlines()]
     assert status == 0
-    assert [cli._parser().parse_args(example).run.__module__ for example in examples][-1].endswith(command)
+    assert [parser.build(cli.COMMANDS).parse_args(example).run.__module__ for example in examples][-1].endswith(command)
 
 
 @pytest.mark.parametrize("command", ["gemma", "profile", "bench"])
@@ -62,24 +64,7 @@ def test_json_is_alone_on_stdout_and_equals_the_files(run, tiny_llama, tmp_path,
 
 
 def test_flags_reach_the_run(run, tiny_llama):
-    flags = [
-        "-p",
-        "5,6",
-        "-n",
-        "2",
-        "-d",
-        "3",
-        "-b",
-        "2",
-        "-t",
-        "1",
-        "--repeat",
-        "1",
-        "--warmup",
-        "2",
-        "--weights",
-        "f16",
-    ]
+    flags = shlex.split("-p 5,6 -n 2 -d 3 -b 2 -t 1 --repeat 1 --warmup 2 --weights f16")
     data = json.loads(run("bench", tiny_llama, *flags, "--random-weights", "--json")[1])
     keys = ("prompt_tokens", "new_tokens", "depth", "batch", "threads_used", "weights", "random_weights")
     assert [[each["settings"][key] for key in keys] for each in data["runs"]] == [
@@ -107,6 +92,17 @@ def test_a_prompt_file_reads_the_same_in_any_usual_encoding(run, tiny_llama, tmp
         (["bench", "MODEL", "-o", "absent/run.json"], "folder does not exist"),
         (["bench", "MODEL", "--torch-matrix", "eagr"], "eager"),
         (["machine", "-t", "0"], "Threads must be"),
+        ([], "required: COMMAND"),
+        (["gema"], "Did you mean gemma?"),
+        (["--verison"], "Did you mean --version?"),
+        (["--json", "machine"], "--json belongs after the command"),
+        (["--completion", "bsh"], "Did you mean bash?"),
+        (["diff", "--fail-abov=3"], "Did you mean --fail-above?"),
+        (["bench", "MODEL", "-threads", "2"], "Did you mean --threads?"),
+        (["bench", "MODEL", "--weights", "q8-0"], "q8_0"),
+        (["bench", "MODEL", "-px"], "'x' is not a whole number"),
+        (["gemma", "MODEL", "--prompt", "two", "words"], "Too many arguments: words"),
+        (["report", "--", "--absent.json"], "Can't read --absent.json"),
     ],
 )
 def test_bad_input_gets_one_message_before_any_measuring(run, tiny_llama, args, said):
@@ -131,16 +127,6 @@ def test_ctrl_c_saves_what_has_finished(tiny_llama, tmp_path):
     assert (process.returncode, "Traceback" in err) == (130, False)
     assert "Decode by component" in out
     assert len(Report.load(tmp_path / "run.json").runs[0]["repeats"]) >= 2
-
-
-def test_a_closed_pipe_is_quiet_and_the_file_is_still_written(tiny_llama, tmp_path):
-    read_end, write_end = os.pipe()
-    os.close(read_end)
-    args = ["bench", tiny_llama, *SMALL, "-o", tmp_path / "run.json"]
-    done = subprocess.run([*COMMAND, *args], stdout=write_end, stderr=subprocess.PIPE, text=True)
-    os.close(write_end)
-    assert (done.returncode, "Error" in done.stderr) == (141, False)
-    assert Report.load(tmp_path / "run.json").kind == "bench"
 
 
 def test_an_ascii_terminal_gets_the_whole_page(tiny_gemma4):

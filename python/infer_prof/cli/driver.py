@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from rich.live import Live
 from rich.text import Text
 
+from infer_prof.cli import streams
 from infer_prof.errors import InferProfError
 from infer_prof.render import formats, json_file, terminal
 from infer_prof.render.text import printable
@@ -19,7 +20,7 @@ def _progress() -> Iterator[Callable[[str], object]]:
     """One line that rewrites itself on a terminal, and a line a step in a log."""
     console = terminal.plain_console(stderr=True)
     if not console.is_interactive:
-        yield lambda step: print(printable(step), file=sys.stderr, flush=True)
+        yield lambda step: streams.tell(printable(step))
         return
     # No spinner: its thread would take CPU time from the run.
     with Live(console=console, auto_refresh=False, transient=True) as live:
@@ -44,10 +45,17 @@ def execute(args: argparse.Namespace) -> str:
             report.save(path)
         except InferProfError as error:
             faults.append(str(error))
-    if args.json:
-        print(json_file.render(report).decode(), end="", flush=True)
-    else:
-        terminal.show(report)
+    try:
+        with streams.writing_results():
+            if args.json:
+                print(json_file.render(report).decode(), end="")
+            else:
+                terminal.show(report)
+    except InferProfError as error:
+        faults.append(str(error))
+    except BrokenPipeError:
+        if not faults:
+            raise
     if faults:
         raise InferProfError("\n".join(faults))
     # A saved report's status is that of the command that made it.

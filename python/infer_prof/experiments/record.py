@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import Any, TypeAlias
 
 from infer_prof import _core
 from infer_prof.experiments import findings, hardware
-from infer_prof.reports import Report, privacy, summary
+from infer_prof.reports import Interrupted, Report, privacy, summary
 from infer_prof.reports.schema import SCHEMA, ReportData
 
 _LIBRARIES = ("httpx", "huggingface-hub", "jinja2", "numpy", "psutil", "pydantic", "rich", "tokenizers")
@@ -51,3 +52,18 @@ def finish(data: ReportData) -> Report:
     summary.summarise(scrubbed)
     findings.add(scrubbed)
     return Report(scrubbed)
+
+
+@contextmanager
+def keeping_finished(
+    data: ReportData, has_results: Callable[[], object], finish: Callable[[ReportData], Report] = finish
+) -> Iterator[None]:
+    """Turns Ctrl-C into `Interrupted`, if anything has been measured."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not has_results():
+            raise
+        data["status"] = "interrupted"
+        warn(data, "interrupted", "Interrupted: this report holds only what had finished.")
+        raise Interrupted(finish(data)) from None

@@ -1,13 +1,12 @@
 """What `bench`, `profile` and `gemma` share: from a plan, through the harness, to a report."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import cast
 
 from infer_prof.experiments import cautions, ceilings, record
 from infer_prof.experiments.harness import Harness
 from infer_prof.experiments.plan import Plan
-from infer_prof.reports import Interrupted, Report, names, summary
+from infer_prof.reports import Report, names, summary
 from infer_prof.reports.schema import ModelInfo, ReportData
 
 
@@ -17,17 +16,8 @@ def begin(kind: str, plan: Plan) -> ReportData:
     return data
 
 
-@contextmanager
-def keeping_finished(data: ReportData) -> Iterator[None]:
-    """Turns Ctrl-C into `Interrupted`, if anything has been measured."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if not any(run["repeats"] for run in data["runs"]):
-            raise
-        data["status"] = "interrupted"
-        record.warn(data, "interrupted", "Interrupted: this report holds only what had finished.")
-        raise Interrupted(finish(data)) from None
+def keeping_finished(data: ReportData) -> AbstractContextManager[None]:
+    return record.keeping_finished(data, lambda: any(run["repeats"] for run in data["runs"]), finish)
 
 
 def collect(data: ReportData, harness: Harness) -> None:

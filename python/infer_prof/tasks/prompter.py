@@ -1,6 +1,8 @@
 """A model's side of a task: its tokenizer, its chat template and the size of its context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,9 +13,13 @@ if TYPE_CHECKING:
 
 _MARKS = ("@@first question@@", "@@first reply@@", "@@second question@@")
 _ANCHOR = "x"
+# Some templates print today's date, and a sample must be the same tomorrow.
+_DATE = datetime(2025, 1, 1)
+# A model that thinks aloud first would spend its new tokens before it answers.
+_NO_THINKING = "{% set enable_thinking = false %}\n"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompter:
     tokenizer: "Tokenizer"
     chat_template: str | None = None
@@ -31,6 +37,10 @@ class Prompter:
     def start(self, text: str) -> list[int]:
         """The ids of a sequence that opens with a user's message, left open after `text`."""
         return self.tokenizer.encode(self._frame[0] + text)
+
+    def message(self, text: str) -> list[int]:
+        """The ids that prompt a reply to `text`."""
+        return self.start((text.strip() if self._trims else text) + self._frame[1])
 
     def more(self, text: str) -> list[int]:
         """The ids of `text` in mid-sequence, without the space that some tokenizers put before a text of its own."""
@@ -57,17 +67,24 @@ class Prompter:
         return self._render(1) if self.chat_template else ["", ""]
 
     @cached_property
+    def _trims(self) -> bool:
+        padded = f"{_MARKS[0]}   "
+        return bool(self.chat_template) and padded not in self._chat([padded])
+
+    @cached_property
     def _anchor(self) -> list[int]:
         return self.tokenizer.encode(_ANCHOR, bos=False)
 
-    def _render(self, count: int) -> list[str]:
-        """The text before, between and after `count` messages."""
+    def _chat(self, texts: Sequence[str]) -> str:
         from infer_prof.models.chat import render_chat
 
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        return render_chat(f"{_NO_THINKING}{self.chat_template}", messages, self.tokenizer.named_tokens, _DATE)
+
+    def _render(self, count: int) -> list[str]:
+        """The text before, between and after `count` messages."""
         marks = _MARKS[:count]
-        messages = [{"role": ("user", "assistant")[i % 2], "content": mark} for i, mark in enumerate(marks)]
-        rest = render_chat(self.chat_template or "", messages, self.tokenizer.named_tokens)
-        parts = []
+        rest, parts = self._chat(marks), []
         for mark in marks:
             part, found, rest = rest.partition(mark)
             if not found or mark in rest:

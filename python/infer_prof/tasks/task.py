@@ -4,6 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from infer_prof.errors import InferProfError
@@ -13,11 +14,14 @@ from infer_prof.tasks.sample import Sample
 
 MAX_LENGTH = 2**22
 MAX_SAMPLES = 100_000
+FILE_OPTIONS = ("data", "prompts")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     name: ClassVar[str]
+    unswept: ClassVar[tuple[str, ...]] = ()
+    """The options whose comma lists the task reads itself."""
     samples: int = 8
     written: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The options that the user wrote, which the label repeats."""
@@ -29,12 +33,12 @@ class Task(ABC):
     def options(self) -> dict[str, int | str | bool | None]:
         """All of them, defaults included. Files are left to `data_hashes`, since their paths differ by machine."""
         names = (option.name for option in dataclasses.fields(self))
-        return {name: getattr(self, name) for name in names if name not in ("written", "data", "prompts")}
+        return {name: getattr(self, name) for name in names if name not in ("written", *FILE_OPTIONS)}
 
     @property
     def label(self) -> str:
-        values = self.options
-        settings = ",".join(f"{key}={str(values[key]).lower()}" for key in self.written if key in values)
+        values = {key: str(value).lower() for key, value in self.options.items()}
+        settings = ",".join(f"{key}={values.get(key) or Path(getattr(self, key)).name}" for key in self.written)
         return f"{self.name}:{settings}" if settings else self.name
 
     @property
@@ -53,8 +57,9 @@ class Task(ABC):
 
     def check(self, prompter: Prompter, seeds: Sequence[int]) -> None:
         """Raises now what would otherwise stop a run half way: bad or too little data, or too long a sample."""
-        for index in (0, self.count - 1):
-            self.sample(prompter, seeds[0], index)
+        for seed in seeds:
+            for index in range(self.count):
+                self.sample(prompter, seed, index)
 
     def sample(self, prompter: Prompter, seed: int, index: int) -> Sample:
         """Depends on nothing but the options, the data and the arguments. `index` is below `count`."""

@@ -1,0 +1,124 @@
+"""Perplexity on disjoint spans of a text: Python's language reference, WikiText or a file."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from infer_prof import files
+from infer_prof.errors import InferProfError
+from infer_prof.options import whole
+from infer_prof.tasks import data
+from infer_prof.tasks.prompter import Prompter
+from infer_prof.tasks.sample import Sample
+from infer_prof.tasks.task import MAX_LENGTH, Task
+
+WIKITEXT_REPO = "Salesforce/wikitext"
+WIKITEXT_FILE = "wikitext-2-raw-v1/test-00000-of-00001.parquet"
+_MAX_CHARACTERS = 20_000_000  # Tokenising takes about a hundred bytes of memory for each.
+
+
+def _language_reference() -> str:
+    """Several topics share paragraphs, which would make spans overlap. Tables are mostly their borders."""
+    try:
+        from pydoc_data.topics import topics
+    except ImportError:
+        raise InferProfError("This Python comes without pydoc_data. Name a text file with --data.") from None
+    paragraphs = (part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join(part for part in dict.fromkeys(paragraphs) if part and not part.lstrip().startswith("+-"))
+
+
+def _read_parquet(path: Path) -> str:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InferProfError(
+            "Reading a parquet file needs pyarrow. Install it with: pip install 'infer-prof[data]'"
+        ) from None
+    try:
+        with path.open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file)
+            if "text" not in (columns := table.schema_arrow.names):
+                raise InferProfError(f"{path} has no column named text, only {', '.join(columns)}. Rename the column.")
+            rows = table.read(["text"]).column("text").to_pylist()
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
+        raise InferProfError(f"Can't read {path} as parquet: {cause}. Check the path and the file.") from None
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, str):
+            raise InferProfError(f"{path}, row {number}: text must be a string, not {row!r:.40}. Mend or drop the row.")
+    return "\n\n".join(rows)
+
+
+def _read(path: Path) -> str:
+    text = _read_parquet(path) if path.suffix.lower() == ".parquet" else files.read_text(path).strip("\n")
+    if len(text) > _MAX_CHARACTERS:
+        raise InferProfError(f"{path} has {len(text):,} characters. Cut it to at most {_MAX_CHARACTERS:,}.")
+    return text
+
+
+@functools.lru_cache(maxsize=4)
+def _tokenise(prompter: Prompter, text: str) -> list[int]:
+    return prompter.tokenizer.encode(text, bos=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity(Task):
+    name = "perplexity"
+    length: int = 1024
+    scored: int = 256
+    data: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole(f"{self.name} length", self.length, 2, MAX_LENGTH)
+        whole(f"{self.name} scored", self.scored, 1, MAX_LENGTH)
+
+    @property
+    def metric(self) -> str:
+        return "perplexity"
+
+    def data_hashes(self) -> dict[str, str]:
+        return {self._text[0]: data.digest(self._text[1])}
+
+    def check(self, prompter: Prompter, seeds: Sequence[int]) -> None:
+        self._spans(prompter, seeds)
+        super().check(prompter, seeds)
+
+    def _path(self) -> Path | None:
+        return None if self.data is None else data.locate(self.data, ())
+
+    @functools.cached_property
+    def _text(self) -> tuple[str, str]:
+        """Its name, and the text."""
+        path = self._path()
+        return (path.name, _read(path)) if path else ("pydoc_data.topics", _language_reference())
+
+    def _spans(self, prompter: Prompter, seeds: Sequence[int]) -> range:
+        """Where each span starts. BOS takes one place in the context."""
+        self._require_room(prompter, self.length + self.scored)
+        name, text = self._text
+        size = self.length + self.scored + (prompter.tokenizer.bos_id is None)
+        tokens = len(_tokenise(prompter, text))
+        starts = range(0, tokens - size + 1, size)
+        held = f"The {tokens} tokens of {name} make {len(starts)} spans of {size}"
+        data.require_enough(held, len(starts), self.samples, seeds, "Lower samples or length, or give a longer text.")
+        return starts
+
+    def _make(self, prompter: Prompter, seed: int, index: int) -> Sample:
+        starts, bos_id = self._spans(prompter, [seed]), prompter.tokenizer.bos_id
+        span = data.deal(len(starts), self.samples, seed, index)
+        ids = _tokenise(prompter, self._text[1])[starts[span] : starts[span] + starts.step]
+        ids = ids if bos_id is None else [bos_id, *ids]
+        return Sample(ids[: self.length], continuation=ids[self.length :], about={"span": span})
+
+
+@dataclass(frozen=True, kw_only=True)
+class WikiText(Perplexity):
+    name = "wikitext"
+
+    def _path(self) -> Path:
+        if self.data is None:
+            return data.download(WIKITEXT_REPO, WIKITEXT_FILE)
+        return data.locate(self.data, (WIKITEXT_FILE, Path(WIKITEXT_FILE).name, "wiki.test.raw"))

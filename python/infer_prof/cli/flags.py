@@ -11,7 +11,7 @@ from infer_prof.errors import InferProfError
 MODEL_HELP = "a hub id, a folder, a .gguf file or ollama:NAME"
 
 
-def _whole_numbers(text: str) -> list[int]:
+def whole_numbers(text: str) -> list[int]:
     try:
         return [int(item) for item in text.split(",")]
     except ValueError:
@@ -41,7 +41,7 @@ def keep_inputs(args: argparse.Namespace, *inputs: str) -> None:
 
 def add_threads(parser: argparse._ActionsContainer, *, sweeps: bool = False) -> None:
     text = "threads (default: the physical cores that this process may use)"
-    parser.add_argument("-t", "--threads", type=_whole_numbers if sweeps else int, metavar="N", help=text)
+    parser.add_argument("-t", "--threads", type=whole_numbers if sweeps else int, metavar="N", help=text)
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
@@ -72,8 +72,10 @@ def add_measuring(parser: argparse.ArgumentParser, *, sweeps: bool, runtimes_hel
         ("-d", "--depth", "tokens put in the cache first, untimed (default: 0)"),
         ("-b", "--batch", "sequences decoded together (default: 1)"),
     ):
-        group.add_argument(short, long, type=_whole_numbers if sweeps else int, metavar="N", help=text)
+        group.add_argument(short, long, type=whole_numbers if sweeps else int, metavar="N", help=text)
     add_threads(group, sweeps=sweeps)
+    kv_help = "compress the KV cache, as in snapkv:keep=0.25" + (" (repeatable; comma lists sweep)" if sweeps else "")
+    group.add_argument("--kv", action="append", metavar="POLICY", help=kv_help)
     group.add_argument("--repeat", type=int, metavar="N", help=f"timed requests (default: {defaults.REPEAT})")
     group.add_argument("--warmup", type=int, metavar="N", help=f"requests before those (default: {defaults.WARMUP})")
     add_prompt(parser, prompt_help)
@@ -82,7 +84,7 @@ def add_measuring(parser: argparse.ArgumentParser, *, sweeps: bool, runtimes_hel
 
 def measuring_of(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for what `add_measuring` added."""
-    names = ("prompt_tokens", "new_tokens", "depth", "batch", "threads", "repeat", "warmup")
+    names = ("prompt_tokens", "new_tokens", "depth", "batch", "threads", "kv", "repeat", "warmup")
     given = {name: getattr(args, name) for name in (*names, "weights", "random_weights", "seed")}
     given |= {"runtimes": args.runtime or None, "prompt": prompt_of(args)}
     return {name: value for name, value in given.items() if value is not None}

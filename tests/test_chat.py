@@ -1,10 +1,13 @@
 """BOS and chat templates."""
 
 import json
+import sys
+from datetime import datetime
 
 import infer_prof
 import pytest
 from infer_prof import ModelError
+from infer_prof.models import chat
 from infer_prof.models.chat import render_chat
 from support.folders import change_json, copy_with
 from support.peers import require
@@ -89,8 +92,30 @@ def test_a_model_without_a_template_says_so(tiny_llama, tmp_path):
         ("{{ 1 / 0 }}", "division by zero"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ cycler.__init__.__globals__.os }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 'a' * 2**21 }}", "far more than the messages hold"),
     ],
 )
 def test_a_failing_template_is_one_message(template, message):
     with pytest.raises(ModelError, match=f"chat template failed.*{message}"):
         render_chat(template, CONVERSATION, {})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces both limits")
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "may take 1 s"),
+        ("{{ ('a' | center(2**30)) | length }}", "more than 512 MiB"),
+    ],
+)
+def test_a_template_is_bounded_in_time_and_memory(template, message, monkeypatch):
+    monkeypatch.setattr(chat, "CPU_SECONDS", 1)
+    with pytest.raises(ModelError, match=message):
+        render_chat(template, CONVERSATION, {})
+
+
+def test_the_date_can_be_fixed():
+    assert render_chat("{{ strftime_now('%d.%m.%Y') }}", CONVERSATION, {}, datetime(2024, 7, 26)) == "26.07.2024"

@@ -1,7 +1,10 @@
 """Models by hub id, through the real client."""
 
 import json
+import os
 import pickle
+import subprocess
+import sys
 
 import infer_prof
 import pytest
@@ -96,6 +99,86 @@ def test_offline(hub, tiny_llama, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def branches(hub, tiny_llama):
+    """Told apart by their context length."""
+    for repo, length in (("acme/tiny", 100), ("acme/tiny@v1.0", 200), ("acme/tiny@refs/pr/3", 300)):
+        config = tiny.CONFIGS["llama"] | {"max_position_embeddings": length}
+        hub.add_folder(repo, tiny_llama, **{"config.json": json.dumps(config).encode()})
+
+
+def test_revisions_and_urls(hub, branches):
+    lengths = {
+        "acme/tiny": 100,
+        "acme/tiny@main": 100,
+        "acme/tiny@v1.0": 200,
+        f"acme/tiny@{hub_server.commit_of('acme/tiny@v1.0')}": 200,
+        "acme/tiny@refs/pr/3": 300,
+        "https://huggingface.co/acme/tiny/": 100,
+        "hf.co/acme/tiny": 100,
+        "hf://acme/tiny@v1.0": 200,
+        "https://huggingface.co/acme/tiny/tree/v1.0": 200,
+        "https://huggingface.co/acme/tiny/blob/refs%2Fpr%2F3/config.json": 300,
+        "https://huggingface.co/acme/tiny/resolve/v1.0/model.safetensors?download=true": 200,
+    }
+    for _ in ("fetched", "cached"):
+        hub.requests.clear()
+        assert {argument: resolve(argument).context_length for argument in lengths} == lengths
+    assert not hub.requests
+    assert infer_prof.load("https://huggingface.co/acme/tiny/tree/v1.0").name == "acme/tiny@v1.0"
+    with pytest.raises(ModelError, match="acme/tiny@v2 is no revision"):
+        infer_prof.load("acme/tiny@v2")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("https://huggingface.co/datasets/acme/tiny", "not a model's"),
+        ("https://huggingface.co/acme", "not a model's"),
+        ("hf://acme/tiny@..%2F..%2Fx", "not a model's"),
+        ("http://127.0.0.1:9/v1", "-r openai:url="),
+        ("https://huggingface.co/acme/tiny/tree/main/checkpoint-500", "checkpoint-500 in acme/tiny is neither"),
+    ],
+)
+def test_urls_that_name_no_model(url, message):
+    with pytest.raises(ModelError, match=message):
+        resolve(url)
+
+
+def test_every_way_into_a_cache_of_links(hub, branches, tmp_path):
+    snapshot, cache = resolve("acme/tiny@v1.0").folder(), tmp_path / "cache/models--acme--tiny"
+    assert (snapshot / "config.json").is_symlink()
+    for path in (cache, snapshot, snapshot / "config.json", snapshot / "model.safetensors"):
+        assert (infer_prof.load(path).name, resolve(path).context_length) == ("acme/tiny", 200)
+    assert resolve("acme/tiny@refs/pr/3").config
+    with pytest.raises(ModelError, match="2 revisions, and none is main"):
+        resolve(cache)
+    assert resolve("acme/tiny").config and resolve(cache).context_length == 100
+
+    (snapshot / "model.safetensors").resolve().unlink()
+    with pytest.raises(ModelError, match=r"model\.safetensors is a link to a file that is gone"):
+        infer_prof.load(snapshot)
+    assert infer_prof.load("acme/tiny@v1.0")
+
+
+def test_the_hub_s_environment_variables(hub, tiny_llama, tmp_path):
+    """In new processes, since the client reads them once."""
+    hub.add_folder("acme/gated", tiny_llama)
+    hub.gated.add("acme/gated")
+    plain = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
+    plain |= {"HF_ENDPOINT": f"http://{hub.address}", "HF_HOME": str(tmp_path / "my hôme"), "NO_PROXY": "127.0.0.1"}
+
+    def load(**variables):
+        command = [sys.executable, "-c", "import infer_prof; infer_prof.load('acme/gated', threads=1).encode('a')"]
+        return subprocess.run(command, env=plain | variables, capture_output=True, text=True, check=False)
+
+    assert "HF_HUB_OFFLINE is set" in load(HF_HUB_OFFLINE="1", HF_TOKEN=hub.token).stderr and not hub.requests
+    assert load(HF_TOKEN=hub.token).returncode == 0
+    assert list(tmp_path.glob("my hôme/hub/models--acme--gated/snapshots/*/model.safetensors"))
+    hub.requests.clear()
+    assert load(HF_HUB_OFFLINE="1").returncode == 0 and not hub.requests
+
+
+@pytest.fixture
 def gguf_repo(hub, tiny_llama, tiny_llama_gguf, tmp_path):
     keys, tensors = gguf_writer.contents(tiny_llama)
     gguf_writer.write(tmp_path / "tiny-Q8_0.gguf", keys, tensors, "Q8_0", split_max_tensors=20)
@@ -114,6 +197,22 @@ def test_a_tag_fetches_its_own_gguf_alone(hub, gguf_repo):
     hub.requests.clear()
     assert resolve("acme/gguf:Q8_0").weights_cached() and infer_prof.load("acme/gguf:Q8_0") and not hub.requests
     assert [path.name for path in resolve("acme/gguf:a-Q2_K.gguf").weight_files()] == ["a-Q2_K.gguf"]
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "acme/gguf@old:F16",
+        "acme/gguf:F16@old",
+        "hf.co/acme/gguf/tree/old:F16",
+        "https://huggingface.co/acme/gguf/resolve/old/old.f16.gguf?download=true",
+    ],
+)
+def test_a_gguf_by_revision_or_url(argument, hub):
+    hub.repos = {"acme/gguf": {"new.f16.gguf": b"x"}, "acme/gguf@old": {"old.f16.gguf": b"y"}}
+    source = resolve(argument)
+    assert [path.name for path in source.weight_files()] == ["old.f16.gguf"]
+    assert resolve(source.argument).weights_cached()
 
 
 @pytest.mark.parametrize(

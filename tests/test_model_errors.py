@@ -1,6 +1,7 @@
 """A model that can't be run gives one message with the cause and the remedy."""
 
 import json
+import os
 import re
 
 import infer_prof
@@ -12,6 +13,7 @@ from support import tiny
 from support.folders import change_json, change_tensors, copy_with
 
 UP = "model.layers.1.mlp.up_proj.weight"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
 
 
 @pytest.fixture
@@ -40,8 +42,33 @@ def write_index(folder, shard):
     )
 
 
+def as_qweight(tensors):
+    return {name.replace("up_proj.weight", "up_proj.qweight"): tensor for name, tensor in tensors.items()}
+
+
+def quantised_with(method):
+    return lambda folder: change_json(folder / "config.json", quantization_config={"quant_method": method, "bits": 4})
+
+
+def as_adapter(folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+
+
 DAMAGE = {
-    "cut in the data": (lambda f: cut(f / "model.safetensors", -1000), r"model\.safetensors"),
+    "LFS pointer": (lambda f: (f / "model.safetensors").write_text(POINTER), "Git LFS pointer.*git lfs pull"),
+    "web page": (lambda f: (f / "config.json").write_text("\n<!DOCTYPE html><html>"), "is a web page"),
+    "only allocated": (lambda f: (f / "model.safetensors").write_bytes(bytes(9999)), "half downloaded"),
+    "aria2 at work": (lambda f: (f / "model.safetensors.aria2").touch(), "half downloaded"),
+    "browser at work": (lambda f: rename_weights(f, "model.safetensors.crdownload"), "download is half finished"),
+    "shard alone": (lambda f: rename_weights(f, "model-00001-of-00002.safetensors"), "shards but not their index"),
+    "GPTQ": (quantised_with("gptq"), "quantised with gptq.*-r torch"),
+    "AWQ": (quantised_with("awq"), "quantised with awq.*-r torch"),
+    "GPTQ with a plain config": (lambda f: change_tensors(f, as_qweight), "GPTQ or AWQ.*-r torch"),
+    "MLX": (lambda f: change_json(f / "config.json", quantization={"bits": 4}), "quantised with MLX"),
+    "adapter": (as_adapter, "LoRA adapter"),
+    "key twice": (lambda f: (f / "config.json").write_text('{"a": 1, "a": 2}'), "a is given twice"),
+    "nested config": (lambda f: (f / "config.json").write_text("[" * 100_000), "not valid JSON"),
+    "cut in the data": (lambda f: cut(f / "model.safetensors", -1000), r"model\.safetensors is cut off.*Download"),
     "cut in the header": (lambda f: cut(f / "model.safetensors", 100), r"model\.safetensors"),
     "empty weights": (lambda f: cut(f / "model.safetensors", 0), r"model\.safetensors"),
     "no weights": (lambda f: (f / "model.safetensors").unlink(), "no weights.*--random-weights"),
@@ -94,7 +121,12 @@ def test_the_command_line_exits_with_2_and_one_message(damage, folder, capsys):
         ("llama", "is_causal", False),
         ("llama", "quantization_config", {"quant_method": "gptq", "bits": 4}),
         ("llama", "per_layer_config", {"1": {"intermediate_size": 64}}),
-        ("mistral", "layer_types", [tiny.S, tiny.F, tiny.S]),
+        ("llama", "sliding_window", 64),
+        ("llama", "layer_types", [tiny.S, tiny.F, tiny.S]),
+        ("llama", "transformers_weights", "other.safetensors"),
+        ("llama3", "original_max_position_embeddings", 64),
+        ("mistral", "attention_chunk_size", 64),
+        ("qwen3", "kv_sharing_modes", ["store", "reuse", "reuse"]),
         ("qwen2", "dual_chunk_attention_config", {"chunk_size": 128}),
         ("qwen3", "layer_types", [tiny.F, "linear_attention", tiny.F]),
         ("gemma3", "attn_logit_softcapping", 50.0),
@@ -121,6 +153,11 @@ def test_settings_that_change_the_maths_are_refused(name, key, value, tmp_path):
         ("llama", {"head_dim": 33}, "heads of size 33"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "low_freq_factor is missing"),
+        ("llama", {"hidden_size": 2**21, "head_dim": 64}, "hidden_size is 2097152.*to 131072"),
+        ("llama", {"head_dim": 2**19}, "head_dim is 524288.*to 4096"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 1e-320}}, "factor is 1e-320"),
+        ("gemma4", {"per_layer_config": {"9" * 5000: {}}}, "per_layer_config"),
+        ("gemma4_moe", {"num_experts": 2**21}, "num_experts is 2097152.*to 1024"),
         ("gemma4", {"layer_types": [tiny.F]}, "layer_types.*6 long"),
         ("gemma4", {"layer_types": [tiny.F] * 5 + [tiny.S]}, "last layer"),
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
@@ -149,6 +186,10 @@ def test_a_model_too_large_for_memory(tmp_path):
         ("absent.gguf", "no file or folder"),
         ("models/absent.gguf", "no file or folder"),
         ("nul\0byte", "no file or folder"),
+        ("~nobody-by-this-name/model", "no file or folder"),
+        ("C:\\models\\m.gguf", "no file or folder"),
+        ("acme/tiny@../../x", "no file or folder"),
+        (os.devnull, "pipe or a device"),
         ("gemma4:e2b", "write ollama:gemma4:e2b"),
     ],
 )
@@ -157,9 +198,30 @@ def test_arguments_that_name_nothing(argument, message):
         resolve(argument)
 
 
-def test_a_file_in_place_of_its_folder_and_the_reverse(tiny_llama, tiny_llama_gguf):
-    with pytest.raises(ModelError, match="Name its folder"):
-        infer_prof.load(tiny_llama / "model.safetensors")
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.gguf", POINTER.encode(), "Git LFS pointer"),
+        ("model.gguf", b"<html><head>", "web page.*/resolve/"),
+        ("model.pt", b"PK\x03\x04" + bytes(99), "PyTorch pickle"),
+        ("ggml-model.bin", b"tjgg" + bytes(99), "old GGML format"),
+        ("tuned.safetensors", b"", "Name the folder"),
+        ("config-old.json", b"{}", "Name the folder"),
+    ],
+)
+def test_a_single_file_is_named_as_what_it_is(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        infer_prof.load(tmp_path / name)
+
+
+def test_a_token_id_beyond_any_vocabulary(tmp_path):
+    assert resolve(config_only(tmp_path, "llama", {"eos_token_id": [-1, 7, 2**32 - 1]})).stop_ids == {7}
+    with pytest.raises(ModelError, match=r"bos_token_id is \d+, which is beyond"):
+        _ = resolve(config_only(tmp_path, "gemma3", {"bos_token_id": 2**63})).bos_id
+
+
+def test_a_folder_in_place_of_its_gguf(tiny_llama_gguf):
     with pytest.raises(ModelError, match=f"Name one of its GGUF files.*{tiny_llama_gguf.name}"):
         infer_prof.load(tiny_llama_gguf.parent)
 
@@ -170,3 +232,6 @@ def test_a_broken_tokenizer_stops_text_but_not_ids(folder):
     assert len(model.generate([1, 2], 3, stop_ids=())) == 3
     with pytest.raises(ModelError, match=r"tokenizer\.json is no tokenizer"):
         model.encode("Hello")
+    (folder / "tokenizer.json").write_text(POINTER)
+    with pytest.raises(ModelError, match=r"tokenizer\.json is a Git LFS pointer"):
+        infer_prof.load(folder).encode("Hello")

@@ -3,29 +3,61 @@
 import codecs
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from infer_prof.errors import InferProfError
 
+MAX_TEXT_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark. Line ends become \\n."""
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` replaced. Unlike `Path.expanduser`, it leaves alone a name such as `~$notes.txt`, and never raises."""
+    with suppress(ValueError):
+        path = os.path.expanduser(path)  # noqa: PTH111
+    return Path(path)
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark. Line ends become \\n. The path may be a pipe."""
+    raw = bytearray()
     try:
-        raw = path.expanduser().read_bytes()
+        with expanded(path).open("rb") as file:
+            for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
+                raw += chunk
+                if len(raw) > max_bytes:
+                    raise InferProfError(
+                        f"{path} is larger than {max_bytes >> 20} MiB. Check that it is the file meant."
+                    )
+    except (OSError, ValueError) as error:
+        raise InferProfError(f"Can't read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes | bytearray, where: object) -> str:
+    """As `read_text`, for bytes from elsewhere. `where` names them in messages."""
+    try:
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise InferProfError(f"Can't read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
-        raise InferProfError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InferProfError(f"{where} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InferProfError(
+            f"{where} holds zero bytes, as binary files, UTF-32 and UTF-16 without a byte-order mark do. "
+            "Save it as UTF-8."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[tuple[Path, Path]]:
     """A scratch file's name, and the file that `path` stands for once links are followed."""
-    target = Path(os.path.realpath(path.expanduser()))
+    target = Path(os.path.realpath(expanded(path)))
     scratch = target.with_name(f".infer-prof-{secrets.token_hex(6)}.tmp")
     try:
         if target.exists() and not target.is_file():
@@ -47,10 +79,27 @@ def check_writable(path: Path) -> None:
         scratch.write_bytes(b"\n")
 
 
+def _write_through(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _write_then_name(path: Path, content: bytes) -> None:
+    """Linux can name a file once it is whole, so that not even SIGKILL leaves a part of it behind."""
+    with os.fdopen(os.open(path.parent, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o666), "wb") as file:
+        _write_through(file, content)
+        # Only with a folder's descriptor, which an absolute path then overrides, does Python follow the link.
+        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with _scratch_beside(path) as (scratch, target):
-        with scratch.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            _write_then_name(scratch, content)
+        except OSError:  # Not every system and file system can.
+            with scratch.open("xb") as file:
+                _write_through(file, content)
+        with suppress(OSError):  # A private file stays private.
+            shutil.copymode(target, scratch)
         scratch.replace(target)

@@ -1,6 +1,7 @@
 """What this process may use of the machine: CPUs, memory and the kernel set."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from infer_prof.errors import InferProfError
 _ROOT = Path("/")
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:
@@ -21,7 +22,7 @@ def _read(path: Path) -> str:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's control groups and their parents, since a limit on any of them holds."""
-    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = _ROOT / "sys/fs/cgroup" / (controller if controllers else "")
@@ -40,8 +41,8 @@ def cpu_quota() -> float | None:
     """The CPUs' worth of time that a container or service manager allows, if there is a limit."""
     quotas = []
     for group in _cgroups("cpu"):
-        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
-        quota, period = _read(group / "cpu.max").split() or version_1
+        version_1 = [read_or_empty(group / "cpu.cfs_quota_us"), read_or_empty(group / "cpu.cfs_period_us")]
+        quota, period = read_or_empty(group / "cpu.max").split() or version_1
         if quota.isdigit():
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
@@ -53,7 +54,7 @@ def default_threads() -> int:
     Siblings of a core share its SIMD units, and threads beyond a quota are stopped while the others wait for them.
     """
     cpus = usable_cpus()
-    cores = {_read(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    cores = {read_or_empty(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
     physical = (psutil.cpu_count(logical=False) or len(cpus)) if "" in cores else len(cores)
     return max(1, int(min(physical, len(cpus), cpu_quota() or physical)))
 
@@ -62,12 +63,23 @@ def available_memory_bytes() -> int:
     """The memory that this process could still take without swapping or being killed."""
     available = [psutil.virtual_memory().available]
     for group in _cgroups("memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read_or_empty(group / "memory.max") or read_or_empty(group / "memory.limit_in_bytes")
         if limit.isdigit():
             # A group's plain usage counts the page cache, which is given back on demand.
-            usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            usage = dict(line.split() for line in read_or_empty(group / "memory.stat").splitlines())
             available.append(int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
-    return max(0, min(available))
+    return max(0, min([*available, *_room_under_ulimits()]))
+
+
+def _room_under_ulimits() -> Iterator[int]:
+    """`ulimit -v` and `ulimit -d`, which only Linux enforces."""
+    if sys.platform == "linux":
+        import resource
+
+        usage = psutil.Process().memory_info()
+        for kind, used_bytes in ((resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, usage.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit - used_bytes
 
 
 def forced_isa() -> str | None:

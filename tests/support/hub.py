@@ -6,17 +6,23 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
-COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+def commit_of(name):
+    return hashlib.sha1(name.encode()).hexdigest()
 
 
 @dataclass
 class Hub:
     repos: dict = field(default_factory=dict)
-    """Repository -> file name -> bytes."""
+    """Repository, or repository@branch -> file name -> bytes."""
     gated: set = field(default_factory=set)
+    token: str = "hf_a_token_for_this_test"
+    """It opens the gated repositories."""
+    address: str = ""
     requests: list = field(default_factory=list)
     downloads: list = field(default_factory=list)
 
@@ -33,16 +39,21 @@ class _Handler(BaseHTTPRequestHandler):
         repo = f"{owner}/{name}"
         if repo not in hub.repos:
             return self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-        files = hub.repos[repo]
+        revision = unquote(rest[1]) if len(rest) > 1 else "main"
+        branches = {each: each.partition("@")[2] or "main" for each in hub.repos if each.partition("@")[0] == repo}
+        found = next((each for each, branch in branches.items() if revision in (branch, commit_of(each))), None)
+        if found is None:
+            return self._send(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        files, commit = hub.repos[found], commit_of(found)
         if is_listing:
-            listing = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return self._send(200, json.dumps(listing).encode(), {})
-        if repo in hub.gated:
+        if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
         if self.command == "GET":
             hub.downloads.append(rest[-1])
         body = files[rest[-1]]
-        return self._send(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
+        return self._send(200, body, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'})
 
     do_HEAD = do_GET
 
@@ -72,9 +83,9 @@ def point_client_at(monkeypatch, address, cache):
 @contextmanager
 def serve(monkeypatch, cache):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.hub = Hub()
+        server.hub = Hub(address=f"127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        point_client_at(monkeypatch, f"127.0.0.1:{server.server_port}", cache)
+        point_client_at(monkeypatch, server.hub.address, cache)
         try:
             yield server.hub
         finally:

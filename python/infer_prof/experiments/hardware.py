@@ -28,13 +28,6 @@ def describe(threads: int) -> Machine:
     }
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
-
-
 def _sysctl(name: str) -> str:
     if platform.system() != "Darwin":
         return ""
@@ -42,7 +35,7 @@ def _sysctl(name: str) -> str:
 
 
 def _cpu_name() -> str:
-    if match := re.search(r"^model name\s*:\s*(.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE):
+    if match := re.search(r"^model name\s*:\s*(.+)", host.read_or_empty(Path("/proc/cpuinfo")), re.MULTILINE):
         return match[1]
     return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
 
@@ -51,9 +44,9 @@ def _cache_bytes() -> dict[str, int]:
     """The data caches that one core sees. Empty where the system doesn't tell."""
     sizes = {}
     for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        size = re.fullmatch(r"(\d+)([KM])", _read(cache / "size"))
-        if size and _read(cache / "type") != "Instruction":
-            sizes[f"L{_read(cache / 'level')}"] = int(size[1]) * _SIZE_UNITS[size[2]]
+        size = re.fullmatch(r"(\d+)([KM])", host.read_or_empty(cache / "size"))
+        if size and host.read_or_empty(cache / "type") != "Instruction":
+            sizes[f"L{host.read_or_empty(cache / 'level')}"] = int(size[1]) * _SIZE_UNITS[size[2]]
     for level, name in (("L1", "hw.perflevel0.l1dcachesize"), ("L2", "hw.perflevel0.l2cachesize")):
         if (text := _sysctl(name)).isdigit():
             sizes[level] = int(text)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from infer_prof.errors import ModelError
+from infer_prof.models.damage import why_absent
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
@@ -17,8 +18,8 @@ class Files(Protocol):
     def find(self, name: str) -> Path | None:
         """The file, fetched if need be, or None if the model has no such file."""
 
-    def gguf_hint(self) -> str | None:
-        """How to name one of the GGUF files that are here, if there are any."""
+    def hint(self) -> str | None:
+        """For when a file is absent: why, or how to name the GGUF files that are here instead."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Folder:
     def find(self, name: str) -> Path | None:
         return self.cached(name)
 
-    def gguf_hint(self) -> str | None:
+    def hint(self) -> str | None:
         first = min(self.path.glob("*.gguf"), default=None)
-        return f"Name one of its GGUF files, such as {first}." if first else None
+        return f"Name one of its GGUF files, such as {first}." if first else why_absent(self.path)
 
 
 def gguf_stem(name: str) -> str:

@@ -8,13 +8,14 @@ from typing import Any, Protocol
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models import gguf_tokenizer
+from infer_prof.models.damage import open_checkpoint
 from infer_prof.models.families import require_family
 from infer_prof.models.families.common import MAX_CONTEXT
 from infer_prof.models.settings import Settings
 from infer_prof.models.source import Source
 from infer_prof.models.spec import RopeSpec, Spec
 from infer_prof.models.tensors import all_names, with_gguf_names
-from infer_prof.models.tokenizer import Tokenizer
+from infer_prof.models.tokenizer import Tokenizer, blaming
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _EMBEDDING = "token_embd.weight"
@@ -96,7 +97,7 @@ class GgufSource(Source):
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.weight_files())
+        checkpoint = open_checkpoint(self.weight_files())
         if checkpoint.format != "gguf":
             raise ModelError(f"{self.argument} is a safetensors file. Name the folder that holds it and its config.")
         return checkpoint
@@ -150,7 +151,8 @@ class GgufSource(Source):
         return replace(rope, frequencies=tuple(frequencies))
 
     def _read_tokenizer(self) -> Tokenizer:
-        return gguf_tokenizer.build(self._tokenizer_keys, self.bos_id)
+        with blaming(f"The tokenizer in {self.argument} is damaged"):
+            return gguf_tokenizer.build(self._tokenizer_keys, self.bos_id)
 
     def _read_chat_template(self) -> str | None:
         return self._keys("tokenizer.").text("chat_template", "")

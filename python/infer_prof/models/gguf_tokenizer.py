@@ -1,17 +1,16 @@
 """Builds the tokenizer that a GGUF's `tokenizer.ggml.*` keys describe. It gives the ids that llama.cpp gives."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
 from infer_prof.errors import ModelError
+from infer_prof.models import bpe
 from infer_prof.models.settings import Settings
-from infer_prof.models.tokenizer import Tokenizer
+from infer_prof.models.tokenizer import NO_TEXT, Tokenizer
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-_SPACE = "▁"
 
 # Tokens that end a reply. Files disagree on which of them they declare, so they are also found by their text.
 _STOP_TOKENS = {
@@ -83,20 +82,6 @@ def _listed_merges(keys: Settings, vocab: dict[str, int]) -> list[tuple[str, str
     return merges
 
 
-def _scored_merges(tokens: Sequence[str], scores: Sequence[float], vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best-scored token, which is BPE with every cut as a merge.
-
-    Among equal scores it joins the leftmost pair, which in a run of spaces is the one with the longest left piece.
-    """
-    ranked = sorted(
-        (-score, -cut, token[:cut], token[cut:])
-        for token, score in zip(tokens, scores, strict=True)
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    )
-    return [(left, right) for _, _, left, right in ranked]
-
-
 def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Split) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=split.whole_words))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
@@ -107,24 +92,13 @@ def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Sp
     return backend
 
 
-def _character_level(vocab: dict[str, int], merges: list[tuple[str, str]], space_prefix: bool) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    strip = [decoders.Strip(" ", 1, 0)] if space_prefix else []
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
-    return backend
-
-
 def build(keys: Settings, bos: int | None) -> Tokenizer:
     kind, split_name = _kind(keys), _split_name(keys)
     if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split_name not in _SPLITS):
         # A wrong split would still decode cleanly, so a guess could never be caught.
         raise ModelError(
             f"The tokenizer in {keys.origin} (model {kind!r}, pre-tokenizer {split_name!r}) is not one that infer-prof "
-            "implements. Work with token ids or a token count (-p) instead of text."
+            f"implements. {NO_TEXT}."
         )
     tokens = keys.array("tokens", str)
     vocab = {token: index for index, token in enumerate(tokens)}
@@ -137,10 +111,10 @@ def build(keys: Settings, bos: int | None) -> Tokenizer:
                 "original model's. Convert it again with llama.cpp's converter if they must agree."
             )
     elif kind == "gemma4":
-        backend = _character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
+        backend = bpe.character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
     else:
-        merges = _scored_merges(tokens, keys.array("scores", float, len(tokens)), vocab)
-        backend = _character_level(vocab, merges, keys.flag("add_space_prefix", True))
+        merges = bpe.scored_merges(tokens, keys.array("scores", float, len(tokens)), keys.origin)
+        backend = bpe.character_level(vocab, merges, keys.flag("add_space_prefix", True))
 
     types = keys.array("token_type", int, len(tokens)) if keys.has("token_type") else [1] * len(tokens)
     stops = stop_ids(keys)

@@ -8,16 +8,26 @@ from pathlib import Path
 from infer_prof.errors import ModelError
 from infer_prof.models.files import Folder, gguf_parts, gguf_stem
 
+MAIN = "main"
 _LISTING_TIMEOUT_S = 15.0
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 class HubError(ModelError):
     """The hub did not give what was asked for."""
 
 
+def snapshot_in(cache: Path, revision: str) -> Path | None:
+    """Where a repository's folder in the cache keeps a revision's files, if its commit is known."""
+    reference = Folder(cache).cached(f"refs/{revision}")
+    commit = reference.read_text(errors="replace").strip() if reference else revision
+    return cache / "snapshots" / commit if _COMMIT.fullmatch(commit) else None
+
+
 class HubRepo:
-    def __init__(self, repo: str) -> None:
-        self.repo = repo
+    def __init__(self, repo: str, revision: str = MAIN) -> None:
+        self.repo, self._revision = repo, revision
+        self.name = repo if revision == MAIN else f"{repo}@{revision}"
         self._listing: list[str] | HubError | None = None
 
     def cached(self, name: str) -> Path | None:
@@ -45,10 +55,10 @@ class HubRepo:
             raise self._listing
         return self._listing
 
-    def gguf_hint(self) -> str | None:
+    def hint(self) -> str | None:
         tags = sorted({re.split(r"[-./]", stem)[-1] for stem in _gguf_models(self.names())})
         return (
-            f"Name one of its GGUF files as {self.repo}:TAG, where TAG is one of {', '.join(tags)}." if tags else None
+            f"Name one of its GGUF files as {self.name}:TAG, where TAG is one of {', '.join(tags)}." if tags else None
         )
 
     def _cache(self) -> Path:
@@ -56,14 +66,13 @@ class HubRepo:
 
         return Path(constants.HF_HUB_CACHE) / f"models--{self.repo.replace('/', '--')}"
 
-    def _commit(self) -> str | None:
-        """The cached revision. Missing files come from the same one, so that config and weights belong together."""
-        reference = Folder(self._cache()).cached("refs/main")
-        return reference.read_text().strip() if reference else None
-
     def _snapshot(self) -> Path | None:
-        commit = self._commit()
-        return self._cache() / "snapshots" / commit if commit else None
+        return snapshot_in(self._cache(), self._revision)
+
+    def _commit(self) -> str:
+        """Missing files come from the cached commit, so that config and weights belong together."""
+        snapshot = self._snapshot()
+        return snapshot.name if snapshot else self._revision
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -85,6 +94,8 @@ class HubRepo:
             fault = "is not in the hub cache, and HF_HUB_OFFLINE is set. Unset it to download the model"
         elif isinstance(error, errors.GatedRepoError):
             fault = f"is gated. Accept its terms at https://huggingface.co/{self.repo}, then {sign_in}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            fault = "is no revision that the hub has. After the @ comes a branch, a tag or a commit"
         elif isinstance(error, errors.HFValidationError) or status in (401, 404):
             fault = f"is neither a path here nor a model on the hub. Check the spelling; for a private model, {sign_in}"
         elif status == 403:
@@ -99,7 +110,7 @@ class HubRepo:
                 f"is not in the hub cache, and the hub can't be reached ({cause}). "
                 "Check the connection, or name a folder or a .gguf file on this machine"
             )
-        return HubError(f"{self.repo} {fault}.")
+        return HubError(f"{self.name} {fault}.")
 
 
 def _gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
@@ -124,10 +135,10 @@ class HubGguf:
             return paths
         matches = self._matches(self.repo.names())
         if not matches:
-            hint = self.repo.gguf_hint() or f"It has no GGUF files at all, so leave out :{self.tag}."
+            hint = self.repo.hint() or f"It has no GGUF files at all, so leave out :{self.tag}."
             raise ModelError(f"{self.repo.repo} has no GGUF file for {self.tag}. {hint}")
         if len(matches) > 1:
-            choices = ", ".join(f"{self.repo.repo}:{parts[0]}" for parts in matches)
+            choices = ", ".join(f"{self.repo.name}:{parts[0]}" for parts in matches)
             raise ModelError(f"Several files of {self.repo.repo} match {self.tag}. Name one of: {choices}.")
         if missing := set(matches[0]) - set(self.repo.names()):
             raise ModelError(f"{self.repo.repo} lacks {min(missing)}, a part of this GGUF. Choose another tag.")

@@ -1,17 +1,19 @@
 """A model as transformers saves it: a config, safetensors files and a tokenizer, in a folder or on the hub."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-import tokenizers
 
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
+from infer_prof.models import folder_tokenizer
 from infer_prof.models.builtin import CONFIGS
+from infer_prof.models.damage import open_checkpoint
 from infer_prof.models.families import require_family
 from infer_prof.models.families.common import MAX_CONTEXT
 from infer_prof.models.files import Files
@@ -20,7 +22,7 @@ from infer_prof.models.settings import Settings, read_json, read_text
 from infer_prof.models.source import Source
 from infer_prof.models.spec import Spec
 from infer_prof.models.tensors import with_safetensors_names
-from infer_prof.models.tokenizer import Tokenizer
+from infer_prof.models.tokenizer import NO_TEXT, Tokenizer
 
 _WEIGHTS = (
     "model.safetensors",
@@ -28,9 +30,19 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_SMALL_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_SMALL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _FLOAT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
-_NO_TEXT = "Work with token ids or a token count (-p) instead of text"
+_QUANTISED_TENSORS = {
+    ".g_idx": "GPTQ",
+    ".qweight": "GPTQ or AWQ",
+    ".weight_scale": "scales of its own",
+    ".absmax": "bitsandbytes",
+}
+OWN_FILES = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.(json|jinja)"
+    r"|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json|-\d+-of-\d+\.safetensors)?"
+)
+"""The names that stand for their whole folder. Another file there may hold other weights."""
 
 
 class TransformersSource(Source):
@@ -90,8 +102,9 @@ class TransformersSource(Source):
             # With these too, whatever is asked of the model later works offline.
             for name in _SMALL_FILES:
                 self._files.find(name)
+            self._first(folder_tokenizer.FILES)
             return paths
-        hint = self._files.gguf_hint() or "Download them, or pass --random-weights to time the model without them."
+        hint = self._files.hint() or "Download them, or pass --random-weights to time the model without them."
         raise ModelError(f"{self.argument} has no weights (model.safetensors or model.safetensors.index.json). {hint}")
 
     def folder(self) -> Path:
@@ -101,13 +114,17 @@ class TransformersSource(Source):
 
     def open(self) -> tuple[Spec, Checkpoint]:
         spec, paths = self.spec, self.weight_files()
-        if paths[0].suffix == ".bin":
-            with self.offering_another_runtime():
+        with self.offering_another_runtime():
+            if paths[0].suffix == ".bin":
                 raise UnsupportedModelError(
-                    f"The native engine reads safetensors, not pickles such as {paths[0].name}."
+                    f"The native engine reads safetensors, not PyTorch pickles such as {paths[0].name}."
                 )
-        checkpoint = Checkpoint(paths)
-        present = checkpoint.tensors()
+            checkpoint = open_checkpoint(paths)
+            present = checkpoint.tensors()
+            # Older tools say nothing of it in the config.
+            for ending, method in _QUANTISED_TENSORS.items():
+                if any(name.endswith(ending) for name in present):
+                    _refuse_quantised(method)
         untied = with_safetensors_names(replace(spec, tied_head=False), present)
         head, embedding = untied.tensors["head"], untied.tensors["embedding"]
         # Some fine-tunes save a head of their own and leave the config tied. transformers then uses that head.
@@ -130,9 +147,10 @@ class TransformersSource(Source):
     def _read_spec(self) -> Spec:
         family = require_family(self.architecture)
         for config in (self._settings, self._text_settings):
-            if config.has("quantization_config"):
-                method = config.section("quantization_config").text("quant_method", "an unnamed method")
-                raise UnsupportedModelError(f"The native engine does not read safetensors quantised with {method}.")
+            for key, unnamed in (("quantization", "MLX"), ("quantization_config", "an unnamed method")):
+                if config.has(key):
+                    _refuse_quantised(config.section(key).text("quant_method", unnamed))
+            config.require("transformers_weights", *_WEIGHTS)
         return with_safetensors_names(family.spec(self._text_settings))
 
     def _family_bos_id(self) -> int | None:
@@ -141,23 +159,7 @@ class TransformersSource(Source):
 
     def _read_tokenizer(self) -> Tokenizer:
         path = self._tokenizer_file()
-        try:
-            backend = tokenizers.Tokenizer.from_str(read_text(path))
-        except ModelError:
-            raise
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"{path} is no tokenizer ({error}). Download it again.") from error
-        backend.no_truncation()
-        backend.no_padding()
-        config = self._optional_json("tokenizer_config.json")
-        named = {
-            key: text
-            for key, value in config.values.items()
-            if key.endswith("_token")
-            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
-        }
-        bos_id = self._family_bos_id()
-        return Tokenizer(backend, _leading_id(backend) if bos_id is None else bos_id, named)
+        return folder_tokenizer.build(path, self._optional_json("tokenizer_config.json"), self._family_bos_id())
 
     def _read_chat_template(self) -> str | None:
         config = self._optional_json("tokenizer_config.json")
@@ -175,13 +177,19 @@ class TransformersSource(Source):
     def _config_file(self) -> Path:
         if path := self._files.find("config.json"):
             return path
-        hint = self._files.gguf_hint() or "Name the folder that holds the config and the weights."
+        hint = self._files.hint() or "Name the folder that holds the config and the weights."
         raise ModelError(f"{self.argument} has no config.json. {hint}")
 
     def _tokenizer_file(self) -> Path:
-        if path := self._files.find("tokenizer.json"):
+        if path := self._first(folder_tokenizer.FILES):
             return path
-        raise ModelError(f"{self.argument} has no tokenizer.json. {_NO_TEXT}, or add the file.")
+        raise ModelError(f"{self.argument} has no tokenizer.json or tokenizer.model. {NO_TEXT}, or add the file.")
+
+    def _first(self, names: tuple[str, ...]) -> Path | None:
+        """Asks the hub only if none of them is cached."""
+        return next(
+            (path for find in (self._files.cached, self._files.find) for name in names if (path := find(name))), None
+        )
 
     def _optional(self, name: str) -> Path | None:
         """Offline, a file that a model need not have counts as absent unless it is cached."""
@@ -204,8 +212,11 @@ class TransformersSource(Source):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise index.damaged(f"the shard {name} lies outside the model's folder")
             if not (shard := find(name)):
-                raise ModelError(f"{self.argument} lacks {name}, which {path.name} lists. Download the model again.")
+                remedy = "Its download is half finished: download the model again."
+                raise ModelError(f"{self.argument} lacks {name}, which {path.name} lists. {remedy}")
             shards.append(shard)
+        if not shards:
+            raise index.damaged("weight_map lists no tensors")
         return shards
 
 
@@ -229,18 +240,17 @@ class BuiltInSource(TransformersSource):
         if self._files.cached("tokenizer.json") or self.weights_cached():
             return super()._tokenizer_file()
         raise ModelError(
-            f"The built-in config of {self.name} comes with no tokenizer. {_NO_TEXT}, or use the real weights."
+            f"The built-in config of {self.name} comes with no tokenizer. {NO_TEXT}, or use the real weights."
         )
 
     def _optional(self, name: str) -> Path | None:
         return super()._optional(name) if self.weights_cached() else self._files.cached(name)
 
 
-def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
-    """The id that the tokenizer's own post-processor puts before a text."""
-    plain = backend.encode("a", add_special_tokens=False).ids
-    full: list[int] = backend.encode("a").ids
-    return full[0] if full[: len(plain)] != plain else None
+def _refuse_quantised(method: str) -> NoReturn:
+    raise UnsupportedModelError(
+        f"The native engine does not read safetensors quantised with {method}, only plain ones and GGUF."
+    )
 
 
 def _start_alike(checkpoint: Checkpoint, first: str, second: str) -> bool:

@@ -9,28 +9,44 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from infer_prof.errors import ModelError, UnsupportedModelError
+from infer_prof import files
+from infer_prof.errors import InferProfError, ModelError, UnsupportedModelError
+from infer_prof.models.damage import require_genuine
 
 # The engine's own limits, checked here as well because lists are built from these sizes.
 MAX_SIZE = 1 << 21
 MAX_LAYERS = 1024
+MAX_WIDTH = 1 << 17
+MAX_HEAD_DIM = 4096
+MAX_EXPERTS = 1024
+# The largest real tokenizer.json has 33 MB, and the largest index of shards under 30.
+_MAX_FILE_BYTES = 64 << 20
+_MIN_FLOAT32 = 1.2e-38
 _MAX_FLOAT32 = 3.4e38
 
 
 def read_text(path: Path) -> str:
+    require_genuine(path)
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ModelError(f"Can't read {path}: {error.strerror}. Check the file and its permissions.") from error
-    except UnicodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text. Download it again.") from error
+        return files.read_text(path, _MAX_FILE_BYTES)
+    except InferProfError as error:
+        raise ModelError(str(error)) from None
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that was added by hand above its old self would otherwise lose in silence."""
+    values = dict(pairs)
+    for key, value in pairs if len(values) < len(pairs) else ():
+        if values[key] != value:
+            raise ValueError(f"{key} is given twice, with different values")
+    return values
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(read_text(path))
+        values = json.loads(read_text(path), object_pairs_hook=_without_conflicts)
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Download it again.") from error
+        raise ModelError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from error
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object. Download it again.")
     return values
@@ -66,7 +82,9 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(
-            self._get(key, default, "a positive number", lambda v: type(v) in (int, float) and 0 < v < _MAX_FLOAT32)
+            self._get(
+                key, default, "a positive number", lambda v: type(v) in (int, float) and _MIN_FLOAT32 < v < _MAX_FLOAT32
+            )
         )
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -86,10 +104,12 @@ class Settings:
         return list(self._get(key, None, expected, fits))
 
     def ids(self, key: str) -> list[int]:
-        """One token id, a list of them, or none. A negative id is how some files say none."""
+        """One token id, a list of them, or none. Some files say none with -1, signed or not."""
         value = self.values.get(key)
         ids = [] if value is None else [value] if isinstance(value, int) else self.array(key, int)
-        return [token for token in ids if token >= 0]
+        if any(MAX_SIZE <= token != 2**32 - 1 for token in ids):
+            raise self.damaged(f"{key} is {reprlib.repr(value)}, which is beyond any vocabulary")
+        return [int(token) for token in ids if 0 <= token < MAX_SIZE]
 
     def require(self, key: str, *implemented: object) -> None:
         """Refuses a setting that changes the maths, unless it is unset or has a value that the engine implements."""

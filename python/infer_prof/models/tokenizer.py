@@ -1,12 +1,41 @@
 """Text to ids and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import tokenizers
 
-from infer_prof.errors import InferProfError
+from infer_prof import host
+from infer_prof.errors import InferProfError, ModelError
+
+NO_TEXT = "Work with token ids or a token count (-p) instead of text"
+_MAX_TEXT_BYTES = 16 << 20
+# The library keeps offsets and strings for every token, and aborts the process if memory runs out.
+_MEMORY_A_BYTE = 450
+_SMALL_TEXT_BYTES = 1 << 18
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """The tokenizers library raises plain `Exception`, and on some damaged files panics, which is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, InferProfError | MemoryError | KeyboardInterrupt | SystemExit):
+            raise
+        raise ModelError(f"{subject} ({error}). Download the model again.") from error
+
+
+def _require_room(text_bytes: int) -> None:
+    if text_bytes > _SMALL_TEXT_BYTES:
+        most_bytes = min(_MAX_TEXT_BYTES, host.available_memory_bytes() // _MEMORY_A_BYTE)
+        if text_bytes > most_bytes:
+            raise InferProfError(
+                f"The text has {text_bytes / 2**20:.1f} MiB, and at most {most_bytes / 2**20:.1f} can be tokenised "
+                f"{'at once' if most_bytes == _MAX_TEXT_BYTES else 'in the free memory'}. Use a shorter one."
+            )
 
 
 @dataclass(frozen=True)
@@ -30,13 +59,15 @@ class Tokenizer:
         if not isinstance(text, str):
             raise InferProfError(f"The text to encode must be a str, not {type(text).__name__}.")
         try:
-            text.encode()
+            _require_room(len(text.encode()))
         except UnicodeError as error:
             raise InferProfError(f"The text is not valid Unicode ({error}). Convert it to UTF-8.") from error
-        ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
+        with blaming("The model's tokenizer failed"):
+            ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
         if bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
-        return str(self.backend.decode(list(ids), skip_special_tokens=skip_special))
+        with blaming("The model's tokenizer failed"):
+            return str(self.backend.decode(list(ids), skip_special_tokens=skip_special))

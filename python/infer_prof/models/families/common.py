@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infer_prof.models.rope import rope
-from infer_prof.models.settings import MAX_LAYERS, Settings
+from infer_prof.models.settings import MAX_HEAD_DIM, MAX_LAYERS, MAX_WIDTH, Settings
 from infer_prof.models.spec import Activation, LayerSpec, RopeSpec, Spec
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -55,7 +55,7 @@ def layer_types(config: Settings, slides: Callable[[int], bool]) -> list[str]:
 
 def layer(config: Settings, kind: str) -> LayerSpec:
     heads = config.size("num_attention_heads")
-    head_dim = config.size("head_dim", config.size("hidden_size") // heads)
+    head_dim = config.size("head_dim", config.size("hidden_size") // heads, limit=MAX_HEAD_DIM)
     return LayerSpec(
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
@@ -69,10 +69,11 @@ def layer(config: Settings, kind: str) -> LayerSpec:
 def decoder(config: Settings, layers: Sequence[LayerSpec], ropes: Sequence[RopeSpec], activation_key: str) -> Spec:
     config.require("is_causal", True)
     config.require("rope_interleaved", False)
+    config.require("attention_chunk_size")
     config.require(activation_key, *_ACTIVATIONS)
     return Spec(
         vocab_size=config.size("vocab_size"),
-        hidden_size=config.size("hidden_size"),
+        hidden_size=config.size("hidden_size", limit=MAX_WIDTH),
         context_length=config.size("max_position_embeddings", limit=MAX_CONTEXT),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         activation=_ACTIVATIONS[config.text(activation_key)],
@@ -86,6 +87,7 @@ def decoder(config: Settings, layers: Sequence[LayerSpec], ropes: Sequence[RopeS
 def llama_like(config: Settings, kinds: Sequence[str]) -> Spec:
     """Layers of one shape, with one RoPE."""
     config.require("per_layer_config", {})
+    config.require("kv_sharing_modes")
     layers = [layer(config, kind) for kind in kinds]
     parameters = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters").over(
         {
@@ -94,6 +96,9 @@ def llama_like(config: Settings, kinds: Sequence[str]) -> Spec:
             "original_max_position_embeddings": config.values.get("max_position_embeddings"),
         }
     )
+    if parameters.values.get("rope_type", parameters.values.get("type")) == "llama3":
+        # transformers lets this key win over the section's own in some of its steps, and not in others.
+        config.require("original_max_position_embeddings", parameters.values["original_max_position_embeddings"])
     return decoder(config.over({"hidden_act": "silu"}), layers, [rope(parameters, layers[0].head_dim)], "hidden_act")
 
 

@@ -1,12 +1,13 @@
 """Gemma 4's text model: E2B and E4B (per-layer embeddings, shared KV), 26B-A4B (experts) and 31B (K as V)."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from infer_prof.models.families import gemma3
 from infer_prof.models.families.common import FULL, SLIDING, Family, gguf_sizes, layer, layer_count, layer_types
-from infer_prof.models.settings import Settings
+from infer_prof.models.settings import MAX_EXPERTS, Settings
 from infer_prof.models.spec import LayerSpec, MoeSpec, PleSpec, Spec
 
 _CHAT_TEMPLATE = (
@@ -27,7 +28,7 @@ def _overrides(config: Settings, kinds: list[str]) -> dict[int, dict[str, Any]]:
     overrides = {}
     for key in table.values:
         section = table.section(key)
-        if not key.isdecimal() or section.values.keys() - {"head_dim", "num_key_value_heads"}:
+        if not re.fullmatch("[0-9]{1,4}", key) or section.values.keys() - {"head_dim", "num_key_value_heads"}:
             raise config.replacing({"per_layer_config": {key: section.values}}).unsupported("per_layer_config")
         overrides[int(key)] = dict(section.values)
     return overrides
@@ -67,8 +68,8 @@ def _spec(config: Settings) -> Spec:
     if width := config.count("hidden_size_per_layer_input"):
         spec = replace(spec, ple=PleSpec(width, config.size("vocab_size_per_layer_input")))
     if config.flag("enable_moe_block"):
-        moe = MoeSpec(config.size("num_experts"), config.size("top_k_experts"), config.size("moe_intermediate_size"))
-        spec = replace(spec, moe=moe)
+        experts = config.size("num_experts", limit=MAX_EXPERTS)
+        spec = replace(spec, moe=MoeSpec(experts, config.size("top_k_experts"), config.size("moe_intermediate_size")))
     return replace(spec, v_norm=True, layer_scalar=True)
 
 

@@ -4,13 +4,22 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from infer_prof.models.families.common import FULL, Family, gguf_llama_like, layer_count, llama_like
+from infer_prof.models.families.common import FULL, MAX_CONTEXT, Family, gguf_llama_like, layer_count, llama_like
 from infer_prof.models.settings import Settings
 from infer_prof.models.spec import Spec
 
 
 def _spec(config: Settings) -> Spec:
-    spec = llama_like(config, [FULL] * layer_count(config))
+    kinds = [FULL] * layer_count(config)
+    # transformers' Llama has no window, but its cache obeys these keys and would drop the older tokens.
+    config.require("layer_types", kinds)
+    if (
+        0
+        < config.count("sliding_window", limit=MAX_CONTEXT)
+        < config.size("max_position_embeddings", limit=MAX_CONTEXT)
+    ):
+        raise config.unsupported("sliding_window")
+    spec = llama_like(config, kinds)
     return replace(spec, biases=(*spec.biases, "gate", "up", "down")) if config.flag("mlp_bias") else spec
 
 

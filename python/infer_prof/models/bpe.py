@@ -1,0 +1,49 @@
+"""BPE over characters, as SentencePiece does it, for the tokenizers that come without a `tokenizer.json`."""
+
+import itertools
+from collections.abc import Sequence
+
+import tokenizers
+from tokenizers import decoders, models, normalizers
+
+from infer_prof.errors import ModelError
+
+_SPACE = "▁"
+# The search for merges is quadratic in a token's length. Gemma has under 2 million characters and 600,000 merges.
+_MAX_TOKEN_CHARACTERS = 1024
+_MAX_CHARACTERS = 1 << 23
+_MAX_MERGES = 1 << 21
+
+
+def scored_merges(tokens: Sequence[str], scores: Sequence[float], origin: str) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scored token, which is BPE with every cut as a merge.
+
+    Among equal scores it joins the leftmost pair, which in a run of spaces is the one with the longest left piece.
+    """
+    too_large = ModelError(f"The tokenizer in {origin} is far larger than any real one. Download the model again.")
+    if max(map(len, tokens), default=0) > _MAX_TOKEN_CHARACTERS or sum(map(len, tokens)) > _MAX_CHARACTERS:
+        raise too_large
+    known = set(tokens)
+    cuts = (
+        (-score, -cut, token)
+        for token, score in zip(tokens, scores, strict=True)
+        for cut in range(1, len(token))
+        if token[:cut] in known and token[cut:] in known
+    )
+    found = list(itertools.islice(cuts, _MAX_MERGES + 1))
+    if len(found) > _MAX_MERGES:
+        raise too_large
+    return [(token[:-cut], token[-cut:]) for _, cut, token in sorted(found)]
+
+
+def character_level(
+    vocab: dict[str, int], merges: list[tuple[str, str]], space_prefix: bool, unknown: str | None = None
+) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True, unk_token=unknown, fuse_unk=True))
+    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    strip = [decoders.Strip(" ", 1, 0)] if space_prefix else []
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return backend

@@ -1,0 +1,79 @@
+"""Builds the tokenizer of a transformers folder, from `tokenizer.json` or from SentencePiece's `tokenizer.model`."""
+
+import importlib
+from pathlib import Path
+
+import tokenizers
+from tokenizers import AddedToken
+
+from infer_prof.errors import ModelError
+from infer_prof.models import bpe
+from infer_prof.models.damage import require_genuine
+from infer_prof.models.settings import Settings, read_text
+from infer_prof.models.tokenizer import NO_TEXT, Tokenizer, blaming
+
+FILES = ("tokenizer.json", "tokenizer.model")
+_MAX_SENTENCEPIECE_BYTES = 32 << 20
+
+
+def build(path: Path, config: Settings, bos_id: int | None) -> Tokenizer:
+    """`config` is `tokenizer_config.json`. Without a `bos_id`, the files decide whether there is one."""
+    named = {
+        key: text
+        for key, value in config.values.items()
+        if key.endswith("_token")
+        and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
+    }
+    with blaming(f"{path} is no tokenizer"):
+        if path.suffix == ".json":
+            backend, own_bos_id = _from_json(path)
+        else:
+            backend, own_bos_id = _from_sentencepiece(path, config)
+    return Tokenizer(backend, own_bos_id if bos_id is None else bos_id, named)
+
+
+def _from_json(path: Path) -> tuple[tokenizers.Tokenizer, int | None]:
+    """With the id that its post-processor puts before a text."""
+    backend = tokenizers.Tokenizer.from_str(read_text(path))
+    backend.no_truncation()
+    backend.no_padding()
+    plain, full = backend.encode("a", add_special_tokens=False).ids, backend.encode("a").ids
+    return backend, full[0] if full[: len(plain)] != plain else None
+
+
+def _from_sentencepiece(path: Path, config: Settings) -> tuple[tokenizers.Tokenizer, int | None]:
+    require_genuine(path)
+    try:
+        schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    except ImportError:
+        raise ModelError(f"Reading {path} needs SentencePiece: pip install 'infer-prof[sentencepiece]'") from None
+    with path.open("rb") as file:
+        model = schema.ModelProto.FromString(file.read(_MAX_SENTENCEPIECE_BYTES))
+    trainer, rules, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
+    rewrites_text = rules.precompiled_charsmap or rules.remove_extra_whitespaces or not rules.escape_whitespaces
+    if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix or rewrites_text:
+        raise ModelError(
+            f"{path} is a unigram model or normalises text, and only plain BPE is implemented. "
+            f"{NO_TEXT}, or add a tokenizer.json."
+        )
+    tokens = [piece.piece for piece in model.pieces]
+    merges = bpe.scored_merges(tokens, [piece.score for piece in model.pieces], str(path))
+    vocab = {token: index for index, token in enumerate(tokens)}
+    prefix = config.flag("add_prefix_space", rules.add_dummy_prefix)
+    backend = bpe.character_level(vocab, merges, prefix, tokens[trainer.unk_id])
+    # A token that is matched in normalised text would get the space prefix itself.
+    backend.add_tokens(
+        [
+            AddedToken(piece.piece, special=not is_text, normalized=is_text and not prefix)
+            for piece in model.pieces
+            if (is_text := piece.type == kinds.USER_DEFINED) or piece.type in (kinds.CONTROL, kinds.UNKNOWN)
+        ]
+    )
+    added = config.section("added_tokens_decoder")
+    for key in sorted(added.values, key=int):
+        text, special = added.section(key).text("content"), added.section(key).flag("special")
+        if int(key) >= len(tokens) or special:
+            backend.add_tokens([AddedToken(text, special=special, normalized=False)])
+            if backend.token_to_id(text) != int(key):
+                raise added.damaged(f"the added token {text!r} can't have the id {key}")
+    return backend, trainer.bos_id if config.flag("add_bos_token", True) and trainer.bos_id >= 0 else None

@@ -170,6 +170,16 @@ class TestFakeServer:
             monkeypatch.setenv("OLLAMA_HOST", server.url)
             yield server
 
+    @pytest.mark.parametrize("tags", [7, ["m"], [{"size": 1}], [{"name": 7}], [{"name": "m", "size": "big"}]])
+    def test_a_misshapen_list_of_models(self, server, tags):
+        server.tags = tags
+        with pytest.raises(Unavailable, match=r"does not allow \(models"):
+            find_gemma()
+
+    def test_a_model_without_a_size_can_still_be_chosen(self, server):
+        server.tags = [{"name": "g", "details": {"family": "gemma4"}}]
+        assert find_gemma()[1] == "g"
+
     def test_settings_reach_every_request_alike(self, server):
         with driven("ollama:gpu_layers=7,batch_size=64", "m", p=3000, threads=3) as driver:
             del server.requests[:]
@@ -187,6 +197,8 @@ class TestFakeServer:
             ((200, [token("a"), DROP]), "cut short"),
             ((200, [token("a"), line(error="runner crashed")]), "reported an error: runner crashed"),
             ((200, [token("a"), HANG]), "stalled"),
+            ((200, [line(response=7)]), "does not allow.*response"),
+            ((200, [token("a"), line(done=True, eval_count="many")]), "does not allow.*eval_count"),
             ((404, {"error": "model 'm' not found"}), "404: model 'm' not found"),
             ((200, [token(" a")] * 31), "repeated one token"),
             ((200, [*[token(" a")] * 100, line(error="token repeat limit")]), "repeated one token"),

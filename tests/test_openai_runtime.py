@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import infer_prof
@@ -73,6 +74,17 @@ def test_a_request_is_greedy_uncached_and_of_the_wanted_length(server):
         ([text("a"), HANG], "stalled"),
         ([text("a"), *[b": ping\n\n", 0.05] * 400], "stalled"),
         ([b'{"choices": [{"text": "all at once"}]}'], "without streaming"),
+        ([b"data: " + b"[" * 100_000 + b"\n"], "no JSON object"),
+        ([event(choices=7)], "does not allow.*choices"),
+        ([event(choices=["a"])], "does not allow.*choices.0"),
+        ([event(choices=[{"delta": "a"}])], "does not allow.*delta"),
+        ([text("a", "length"), event(usage=[1])], "does not allow.*usage"),
+        ([text("a", "length"), event(usage={"completion_tokens": -4})], "does not allow.*completion_tokens"),
+        ([text("a", "length"), event(timings={"prompt_ms": float("inf")})], "does not allow.*prompt_ms"),
+        ([text("a", "length"), event(system_fingerprint={"a": 1})], "does not allow.*system_fingerprint"),
+        ([text("a", "length"), event(usage={"prompt_tokens": 9}, timings={"cache_n": 50})], "50 cached tokens in a"),
+        (itertools.repeat(text("a")), "goes on far past the 4 tokens"),
+        (itertools.repeat(b"a" * 2**16), "over 16 MiB"),
     ],
 )
 def test_a_faulty_stream_fails_that_request_alone(server, parts, words):
@@ -82,6 +94,13 @@ def test_a_faulty_stream_fails_that_request_alone(server, parts, words):
             driver.run()
         server.timed = sound
         assert driver.run().new_tokens == 4
+
+
+@pytest.mark.parametrize("listing", [{"data": 7}, {"data": ["m"]}, {"data": [{"id": None}]}])
+def test_a_misshapen_list_of_models(server, listing):
+    server.routes["/v1/models"] = lambda _: (200, listing)
+    with pytest.raises(RunFailed, match=r"does not allow \(data"), driven(server.runtime):
+        pass
 
 
 def test_a_404_names_the_options_to_check(server):

@@ -1,18 +1,25 @@
 """JSON and line streams over HTTP, with every way of failing turned into one clear message."""
 
+import functools
 import ipaddress
 import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import httpx
+from pydantic import TypeAdapter, ValidationError
 
 from infer_prof.errors import InferProfError
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 
+T = TypeVar("T")
+
 _CONNECT_TIMEOUT_S = 3.0
+_MAX_MESSAGE_BYTES = 16 << 20
+# An event may take several lines, and a stream has a few that hold no token.
+_LINES_A_TOKEN, _SPARE_LINES = 16, 1024
 _QUOTED_CHARACTERS = 300
 
 
@@ -35,10 +42,13 @@ class Endpoint:
         """`timeout_s` bounds each wait for an answer. `remedy` ends the message when nothing listens there."""
         try:
             base = httpx.URL(url)
-        except httpx.InvalidURL as error:
+            is_sound = base.scheme in ("http", "https") and base.host and 0 <= (base.port or 0) <= 65535
+        except (httpx.InvalidURL, ValueError) as error:
             raise InferProfError(f"The server's address is no URL: {error}.") from None
-        if base.scheme not in ("http", "https") or not base.host:
-            raise InferProfError("The server's address must start with http:// or https:// and name a host.")
+        if not is_sound:
+            raise InferProfError(
+                "The server's address must start with http:// or https:// and name a host and any port."
+            )
         self.url = str(base.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
         """Without credentials, for messages and reports."""
         self.is_local = _is_loopback(base.host)
@@ -55,35 +65,65 @@ class Endpoint:
     def close(self) -> None:
         self._client.close()
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+    def ask(self, path: str, shape: type[T], body: dict[str, Any] | None = None) -> T:
         """A GET, or a POST if there is a body."""
         with self._response(path, body) as response:
-            return self.parse(response.read())
+            return self.parse(self._whole(response), shape)
 
-    def lines(self, path: str, body: dict[str, Any]) -> Iterator[bytes]:
-        """The lines of the answer as they arrive, without blank ones and comments."""
+    def lines(self, path: str, body: dict[str, Any], tokens: int) -> Iterator[bytes]:
+        """The lines of an answer of up to `tokens` tokens as they arrive, without blank ones and comments."""
         with self._response(path, body) as response:
-            pending, last_line_s = b"", time.monotonic()
+            pending, last_line_s = bytearray(), time.monotonic()
+            lines_left = tokens * _LINES_A_TOKEN + _SPARE_LINES
             # httpx's own line reader also splits at characters such as U+0085, which a token may hold.
             for data in response.iter_bytes():
-                *complete, pending = (pending + data).split(b"\n")
-                for line in complete:
+                *ends, rest = data.split(b"\n")
+                for end in ends:
+                    line, pending = bytes(pending + end), bytearray()
                     if line.strip() and not line.startswith(b":"):
-                        last_line_s = time.monotonic()
+                        last_line_s, lines_left = time.monotonic(), lines_left - 1
                         yield line
-                if time.monotonic() - last_line_s > self._timeout_s:
-                    raise httpx.ReadTimeout("only keep-alive comments arrived")
+                if lines_left < 0:
+                    raise RunFailed(
+                        f"{self.url} goes on far past the {tokens} tokens that were asked for. See its log."
+                    )
+                pending += rest
+                self._check_progress(pending, last_line_s)
             if pending.strip():
-                yield pending
+                yield bytes(pending)
 
-    def parse(self, data: bytes) -> dict[str, Any]:
+    def parse(self, data: bytes, shape: type[T]) -> T:
         """One JSON object. An error object raises, since a stream reports errors that way after status 200."""
         value = _json_object(data)
         if value is None:
             raise RunFailed(f"{self.url} sent something that is no JSON object: {self.quote(data)}")
         if value.get("error") or value.get("object") == "error":
             raise RunFailed(f"{self.url} reported an error: {self.quote(data)}")
-        return value
+        return self.checked(value, shape)
+
+    def checked(self, value: object, shape: type[T]) -> T:
+        try:
+            result: T = _adapter(cast(Any, shape)).validate_python(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "a field"
+            raise RunFailed(
+                f"{self.url} sent a reply that its API does not allow ({where}: {first['msg']}). Check the address."
+            ) from None
+        return result
+
+    def _whole(self, response: httpx.Response) -> bytes:
+        content, start_s = bytearray(), time.monotonic()
+        for data in response.iter_bytes():
+            content += data
+            self._check_progress(content, start_s)
+        return bytes(content)
+
+    def _check_progress(self, unfinished: bytearray, since_s: float) -> None:
+        if len(unfinished) > _MAX_MESSAGE_BYTES:
+            raise RunFailed(f"{self.url} sent a message of over {_MAX_MESSAGE_BYTES >> 20} MiB. Check the address.")
+        if time.monotonic() - since_s > self._timeout_s:
+            raise httpx.ReadTimeout("bytes arrived, but no whole message")
 
     @contextmanager
     def _response(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
@@ -92,7 +132,7 @@ class Endpoint:
             with self._client.stream("GET" if body is None else "POST", url, json=body) as response:
                 if not response.is_success:
                     status = response.status_code
-                    raise Refused(f"{self.url}{path} answered {status}: {self.quote(response.read())}", status)
+                    raise Refused(f"{self.url}{path} answered {status}: {self.quote(self._whole(response))}", status)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise Unavailable(f"Can't reach {self.url} ({error}). {self._remedy}") from None
@@ -110,14 +150,24 @@ class Endpoint:
         for field in ("error", "detail", "message"):
             if isinstance(found, dict) and found.get(field):
                 found = found[field]
-        text = str(found).replace(self._key, "[key]") if self._key else str(found)
+        text = str(found).encode(errors="replace").decode()
+        text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.split())[:_QUOTED_CHARACTERS] or "no message"
+
+
+@functools.cache
+def _adapter(shape: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
+    return {key: member for key, member in value.items() if member is not None}
 
 
 def _json_object(data: bytes) -> dict[str, Any] | None:
     try:
-        value = json.loads(data.decode(errors="replace"))
-    except ValueError:
+        value = json.loads(data.decode(errors="replace"), object_hook=_without_nulls)
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from infer_prof.errors import InferProfError
-from infer_prof.runtimes import server
+from infer_prof.runtimes import replies, server
 from infer_prof.runtimes.endpoint import CutShort, Endpoint
 from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.protocol import (
@@ -78,14 +78,13 @@ def base_url(host: str | None = None) -> str:
 
 def _version(endpoint: Endpoint) -> str:
     try:
-        return str(endpoint.ask("/api/version")["version"])
-    except (RunFailed, KeyError) as error:
-        detail = f": {error}" if isinstance(error, RunFailed) else "."
-        raise Unavailable(f"{endpoint.url} does not answer like Ollama{detail} {_REMEDY}") from None
+        return endpoint.ask("/api/version", replies.OllamaVersion)["version"]
+    except RunFailed as error:
+        raise Unavailable(f"{endpoint.url} does not answer like Ollama: {error} {_REMEDY}") from None
 
 
-def _models(endpoint: Endpoint, path: str) -> dict[str, dict[str, Any]]:
-    return {model["name"]: model for model in endpoint.ask(path).get("models") or []}
+def _models(endpoint: Endpoint, path: str) -> dict[str, replies.OllamaModel]:
+    return {model["name"]: model for model in endpoint.ask(path, replies.OllamaModels).get("models", [])}
 
 
 def find_gemma() -> tuple[str, str | None]:
@@ -98,9 +97,11 @@ def find_gemma() -> tuple[str, str | None]:
     tags = [
         name
         for name, model in models.items()
-        if (model.get("details") or {}).get("family") == "gemma4" and not model.get("remote_host")
+        if model.get("details", {}).get("family") == "gemma4" and not model.get("remote_host")
     ]
-    best = min(tags, key=lambda tag: (tag != "gemma4:e2b", "e2b" not in tag.lower(), models[tag]["size"]), default=None)
+    best = min(
+        tags, key=lambda tag: (tag != "gemma4:e2b", "e2b" not in tag.lower(), models[tag].get("size", 0)), default=None
+    )
     return version, best
 
 
@@ -118,15 +119,17 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         self._endpoint = Endpoint(base_url(options.host), options.timeout, remedy=_REMEDY)
         self.address, self._version = self._endpoint.address, _version(self._endpoint)
         self._tag, self._size_bytes = self._find(options.model or (setup.model or "").removeprefix("ollama:"))
-        shown = self._endpoint.ask("/api/show", {"model": self._tag})
-        self._metadata: dict[str, Any] = shown.get("model_info") or {}
-        self._architecture: str | None = self._metadata.get("general.architecture")
-        self._weights = ((shown.get("details") or {}).get("quantization_level") or "").lower() or None
+        shown = self._endpoint.ask("/api/show", replies.OllamaShown, {"model": self._tag})
+        self._metadata = shown.get("model_info", {})
+        self._architecture = self._endpoint.checked(self._metadata.get("general.architecture", ""), str) or None
+        width = self._endpoint.checked(self._metadata.get(f"{self._architecture}.embedding_length", 0), int)
+        self._hidden_size = width if 0 < width < 2**31 else None
+        self._weights = shown.get("details", {}).get("quantization_level", "").lower() or None
         if options.model is None:
             require_stored_weights(self.name, setup, self._weights)
         self._threads, self._context_tokens = setup.threads, _CONTEXT_STEP
         self._loaded_by_us = False
-        self._running: dict[str, Any] = {}
+        self._running: replies.OllamaModel = {"name": self._tag}
 
     def _find(self, wanted: str) -> tuple[str, int]:
         models = _models(self._endpoint, "/api/tags")
@@ -144,7 +147,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
 
     def load(self) -> None:
         self._loaded_by_us = self._tag not in _models(self._endpoint, "/api/ps")
-        self._endpoint.ask("/api/generate", self._body("", 1) | {"stream": False})
+        self._endpoint.ask("/api/generate", replies.Anything, self._body("", 1) | {"stream": False})
 
     def prepare(self, workload: Workload) -> None:
         self.check(workload)
@@ -165,7 +168,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
     def _settle(self) -> None:
         """One untimed token. If other settings or another model have displaced ours, the reload happens here."""
         self.complete(random_words(1, 1), 1)
-        self._running = _models(self._endpoint, "/api/ps").get(self._tag, {})
+        self._running = _models(self._endpoint, "/api/ps").get(self._tag, {"name": self._tag})
 
     def answer(self, text: str, new_tokens: int) -> Answer:
         self._settle()
@@ -202,13 +205,13 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
     def complete(self, text: str, new_tokens: int) -> server.Completion:
         body = self._body(self._with_one_bos(text), new_tokens)
         pieces: list[str] = []
-        last: dict[str, Any] = {}
+        last: replies.OllamaChunk = {}
         watch, end_s = Stopwatch(), 0.0
         try:
-            for line in self._endpoint.lines("/api/generate", body):
+            for line in self._endpoint.lines("/api/generate", body, new_tokens):
                 end_s = watch.elapsed_s()
-                last = self._endpoint.parse(line)
-                if piece := (last.get("thinking") or "") + (last.get("response") or ""):
+                last = self._endpoint.parse(line, replies.OllamaChunk)
+                if piece := last.get("thinking", "") + last.get("response", ""):
                     watch.arrivals_s.append(end_s)
                     pieces.append(piece)
             if not last.get("done") or not last.get("eval_count"):
@@ -228,13 +231,13 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             tokens,
             last.get("eval_duration", 0) / 1e9,
         )
-        if last.get("total_duration"):
+        if last.get("total_duration", 0) / 1e9 >= server.TICK_S:
             figures["server_latency_s"] = last["total_duration"] / 1e9
         arrivals_s = server.token_arrivals_s(watch.arrivals_s, end_s, tokens, last.get("done_reason") == "stop")
         return server.Completion("".join(pieces), arrivals_s, prompt_tokens, cached_tokens, tokens, figures)
 
     def _device(self) -> str | None:
-        if not self._running:
+        if "size" not in self._running:
             return None
         gpu_bytes = self._running.get("size_vram", 0)
         if gpu_bytes:
@@ -265,14 +268,15 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             model={
                 "name": f"ollama:{self._tag}",
                 "architecture": self._architecture,
-                "hidden_size": self._metadata.get(f"{self._architecture}.embedding_length"),
+                "hidden_size": self._hidden_size,
             },
         )
 
     def close(self) -> None:
         if self._loaded_by_us:
             with contextlib.suppress(RunFailed, Unavailable):
-                self._endpoint.ask("/api/generate", {"model": self._tag, "keep_alive": 0, "stream": False})
+                unload = {"model": self._tag, "keep_alive": 0, "stream": False}
+                self._endpoint.ask("/api/generate", replies.Anything, unload)
         self._endpoint.close()
 
 

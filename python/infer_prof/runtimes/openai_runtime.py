@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from infer_prof.errors import InferProfError
 from infer_prof.models import Source, resolve
-from infer_prof.runtimes import prompts, server
+from infer_prof.runtimes import prompts, replies, server
 from infer_prof.runtimes.endpoint import CutShort, Endpoint, Refused
 from infer_prof.runtimes.protocol import Facts, Request, RunFailed, Sample, Setup, Stopwatch, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_stored_weights
@@ -41,9 +41,9 @@ class OpenAIOptions:
             raise InferProfError("openai key_env must be the name of an environment variable that holds the key.")
 
 
-def _holds_token(choice: dict[str, Any]) -> bool:
-    if "delta" in choice:
-        return any((choice["delta"] or {}).get(channel) for channel in _CHAT_CHANNELS)
+def _holds_token(choice: replies.Choice) -> bool:
+    if "delta" in choice or "text" not in choice:
+        return any(choice.get("delta", {}).get(channel) for channel in _CHAT_CHANNELS)
     # A special token has no text. Only the closing chunk is empty without being a token.
     return bool(choice.get("text")) or not choice.get("finish_reason")
 
@@ -73,7 +73,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         self._version: str | None = None
 
     def _served_model(self) -> str:
-        served = [str(model.get("id")) for model in self._endpoint.ask("/models").get("data") or []]
+        served = [model["id"] for model in self._endpoint.ask("/models", replies.ServedModels).get("data", [])]
         wanted = (self.setup.model or "").removeprefix("ollama:")
         if wanted in served:
             return wanted
@@ -145,19 +145,20 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
             path, body["messages"] = "/chat/completions", [{"role": "user", "content": prompt}]
         else:
             path, body["prompt"] = "/completions", prompt
-        usage: dict[str, Any] = {}
-        timings: dict[str, Any] = {}
+        usage: replies.Usage = {}
+        timings: replies.Timings = {}
         finish, end_s, watch = None, 0.0, Stopwatch()
-        for line in self._endpoint.lines(path, body):
+        for line in self._endpoint.lines(path, body, new_tokens):
             now_s = watch.elapsed_s()
             field, _, data = line.partition(b":")
-            if line.startswith(b"{") and self._endpoint.parse(line):
+            if line.startswith(b"{"):
+                self._endpoint.parse(line, replies.Anything)
                 raise RunFailed(f"{self._endpoint.url} answered without streaming, so its tokens can't be timed.")
             if field == b"error":
                 raise RunFailed(f"{self._endpoint.url} reported an error: {self._endpoint.quote(data)}")
             if field != b"data" or data.strip() == b"[DONE]":
                 continue
-            chunk = self._endpoint.parse(data)
+            chunk = self._endpoint.parse(data, replies.OpenAIChunk)
             usage, timings = chunk.get("usage") or usage, chunk.get("timings") or timings
             self._version = chunk.get("system_fingerprint") or self._version
             for choice in itertools.islice(chunk.get("choices") or [], 1 if finish is None else 0):
@@ -167,10 +168,12 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         if finish is None:
             raise CutShort(f"The answer of {self._endpoint.url} was cut short: it has no finish reason. See its log.")
 
-        tokens = usage.get("completion_tokens") or timings.get("predicted_n")
+        tokens = usage.get("completion_tokens") or max(timings.get("predicted_n", 0), 0)
         tokens = tokens or (new_tokens if finish == "length" else max(len(watch.arrivals_s), 1))
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n") or 0
-        counted = usage.get("prompt_tokens") or timings.get("prompt_n", -cached) + cached
+        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens") or max(timings.get("cache_n", 0), 0)
+        counted = usage.get("prompt_tokens") or (
+            timings["prompt_n"] + cached if timings.get("prompt_n", -1) >= 0 else 0
+        )
         completion = server.Completion(
             text="",
             arrivals_s=server.token_arrivals_s(watch.arrivals_s, end_s, tokens, finish == "stop"),

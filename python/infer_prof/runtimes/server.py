@@ -9,6 +9,9 @@ from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.protocol import OptionsT, Request, RunFailed, Runtime, Sample, Unavailable, Workload
 
 DEFAULT_TIMEOUT_S = 300.0
+_MAX_TIMEOUT_S = 1_000_000
+# No clock ticks faster, so a shorter duration was not measured.
+TICK_S = 1e-9
 _ATTEMPTS = 4
 _PROBE_WORDS = (4, 24)
 
@@ -32,12 +35,18 @@ class Completion:
 
     def sample(self) -> Sample:
         computed = self.prompt_tokens - self.cached_tokens
+        if computed < 0:
+            raise RunFailed(
+                f"The server counts {self.cached_tokens} cached tokens in a prompt of {self.prompt_tokens}."
+            )
         return Sample(self.arrivals_s, computed, self.new_tokens, figures=self.figures, warnings=self.warnings)
 
 
 def check_timeout(runtime: str, timeout_s: float) -> None:
-    if timeout_s <= 0:
-        raise InferProfError(f"{runtime} timeout must be above 0 seconds, not {timeout_s:g}.")
+    if not 0 < timeout_s <= _MAX_TIMEOUT_S:
+        raise InferProfError(
+            f"{runtime} timeout must be above 0 seconds and at most {_MAX_TIMEOUT_S}, not {timeout_s:g}."
+        )
 
 
 def token_arrivals_s(chunks_s: list[float], end_s: float, tokens: int, stopped: bool) -> list[float]:
@@ -53,9 +62,9 @@ def server_figures(prompt_tokens: int, prefill_s: float, new_tokens: int, decode
     The prefill picks the first token, so `decode_s` spans one step fewer than there are tokens.
     """
     figures: dict[str, float] = {}
-    if prefill_s > 0 and prompt_tokens > 0:
+    if prefill_s >= TICK_S and prompt_tokens > 0:
         figures |= {"server_ttft_s": prefill_s, "server_prefill_tok_s": prompt_tokens / prefill_s}
-    if decode_s > 0 and new_tokens > 1:
+    if decode_s >= TICK_S and new_tokens > 1:
         figures |= {"server_tpot_s": decode_s / (new_tokens - 1), "server_decode_tok_s": (new_tokens - 1) / decode_s}
     return figures
 

@@ -85,8 +85,10 @@ class Worker:
         # Before its first reply the worker may not lead a process group yet, and after a crash it is gone.
         with suppress(ProcessLookupError, PermissionError, psutil.Error):
             if sys.platform == "win32":
-                process = psutil.Process(self._process.pid)
-                process.suspend() if suspended else process.resume()
+                # In a virtual environment, the process that we started is a launcher and its child does the work.
+                launcher = psutil.Process(self._process.pid)
+                for process in (launcher, *launcher.children(recursive=True)):
+                    process.suspend() if suspended else process.resume()
             else:
                 os.killpg(self._process.pid, signal.SIGSTOP if suspended else signal.SIGCONT)
 

@@ -1,0 +1,94 @@
+"""The fields that we read in servers' replies. `Endpoint.parse` checks them, and drops nulls and all other fields."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import Required, TypedDict
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+# llama-server gives -1 for what it has not measured.
+CountOrUnknown = Annotated[int, Field(ge=-1, lt=2**53)]
+Duration = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Anything(TypedDict):
+    pass
+
+
+class ServedModel(TypedDict):
+    id: str
+
+
+class ServedModels(TypedDict, total=False):
+    data: list[ServedModel]
+
+
+class Choice(TypedDict, total=False):
+    text: str
+    delta: dict[str, Any]
+    finish_reason: str
+
+
+class PromptDetails(TypedDict, total=False):
+    cached_tokens: Count
+
+
+class Usage(TypedDict, total=False):
+    prompt_tokens: Count
+    completion_tokens: Count
+    prompt_tokens_details: PromptDetails
+
+
+class Timings(TypedDict, total=False):
+    prompt_n: CountOrUnknown
+    cache_n: CountOrUnknown
+    predicted_n: CountOrUnknown
+    prompt_ms: Duration
+    predicted_ms: Duration
+
+
+class OpenAIChunk(TypedDict, total=False):
+    choices: list[Choice]
+    usage: Usage
+    timings: Timings
+    system_fingerprint: str
+
+
+class OllamaVersion(TypedDict):
+    version: Annotated[str, Field(max_length=100)]
+
+
+class OllamaDetails(TypedDict, total=False):
+    family: str
+    quantization_level: str
+
+
+class OllamaModel(TypedDict, total=False):
+    name: Required[str]
+    size: Count
+    size_vram: Count
+    context_length: Count
+    remote_host: str
+    details: OllamaDetails
+
+
+class OllamaModels(TypedDict, total=False):
+    models: list[OllamaModel]
+
+
+class OllamaShown(TypedDict, total=False):
+    model_info: dict[str, Any]
+    details: OllamaDetails
+
+
+class OllamaChunk(TypedDict, total=False):
+    response: str
+    thinking: str
+    done: bool
+    done_reason: str
+    prompt_eval_count: Count
+    prompt_eval_cached_count: Count
+    eval_count: Count
+    prompt_eval_duration: Duration
+    eval_duration: Duration
+    total_duration: Duration

@@ -4,7 +4,7 @@ from infer_prof import InferProfError, Scenario
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from infer_prof.runtimes.registry import parse
 from infer_prof.runtimes.torch_matrix import matrix
-from support import runtimes
+from support import runtimes, tiny
 from support.peers import require
 from support.runtimes import driven
 
@@ -92,10 +92,11 @@ def test_compiling_again_fails_the_request(tiny_llama):
             driver.run()
 
 
-def test_smollm2_eager_and_compiled(smollm2):
-    require("torch")
+def test_eager_and_compiled(tmp_path):
+    # The compiler's time grows with the layers.
+    model = tiny.save(tiny.build("llama", num_hidden_layers=1), tmp_path)
     filters = ["eager/sdpa", "eager/sdpa_cudnn", "compiled-default/sdpa"]
-    eager, cudnn, compiled = infer_prof.bench(smollm2, "torch:device=cpu,dtype=f32", torch_matrix=filters, **QUICK).runs
+    eager, cudnn, compiled = infer_prof.bench(model, "torch:device=cpu,dtype=f32", torch_matrix=filters, **QUICK).runs
     assert [run["status"] for run in (eager, cudnn, compiled)] == ["ok", "skipped", "ok"], compiled["reason"]
     assert "CUDA" in cudnn["reason"]
     assert (eager["compile_s"], eager["settings"]["cache"], compiled["settings"]["cache"]) == (

@@ -8,7 +8,7 @@ from typing import Any
 from infer_prof import defaults, files
 from infer_prof.errors import InferProfError
 
-MODEL_HELP = "a hub id, a folder, a .gguf file or ollama:NAME"
+MODEL_HELP = "a hub id or URL (id@revision), a folder, a .gguf file or ollama:NAME"
 
 
 def whole_numbers(text: str) -> list[int]:

@@ -13,7 +13,7 @@ from infer_prof.cli import flags
 from infer_prof.errors import InferProfError
 
 _SHELLS = ("bash", "zsh", "fish")
-_PATHS = ("MODEL", "FILE", "BUNDLE", "OLD", "NEW")
+_PATHS = ("MODEL", "FILE", "PATH", "BUNDLE", "OLD", "NEW")
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 _EPILOG = """examples:
   infer-prof gemma

@@ -15,14 +15,19 @@ def _abandon(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def tell(line: str) -> None:
-    """To stderr. That nobody reads it is no reason to stop measuring."""
-    if sys.stderr is None:
-        return
+@contextmanager
+def writing_notes() -> Iterator[None]:
+    """That nobody reads stderr is no reason to stop measuring."""
     try:
-        print(line, file=sys.stderr, flush=True)
+        yield
     except OSError:
         _abandon(sys.stderr)
+
+
+def tell(line: str) -> None:
+    if sys.stderr is not None:
+        with writing_notes():
+            print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -101,7 +101,7 @@ def test_a_planted_delay_is_found_in_its_layer_and_component(tiny_gemma4):
 def test_instruments_leave_nothing_behind(tiny_gemma4, torch):
     code = require("transformers.models.gemma4.modeling_gemma4")
     with driven(CPU, tiny_gemma4) as driver:
-        owners = [code, code.Cache, code.ALL_ATTENTION_FUNCTIONS, torch.nn.functional, *driver.runtime._model.modules()]
+        owners = [code, code.Cache, code.ALL_ATTENTION_FUNCTIONS, torch.nn.functional, *driver.runtime.model.modules()]
         driver.run()
         before = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
         driver.run(instrumented=True)
@@ -139,7 +139,7 @@ def test_random_weights_follow_the_seed_and_fill_large_matrices(tmp_path, torch)
     heads = []
     for seed in (1, 1, 2):
         with driven(CPU, tmp_path, random_weights=True, seed=seed) as driver:
-            heads.append(driver.runtime._model.lm_head.weight)
+            heads.append(driver.runtime.model.lm_head.weight)
     assert torch.equal(heads[0], heads[1])
     assert not torch.equal(heads[0], heads[2])
     assert len(heads[0].unique(dim=0)) == 10_000
@@ -166,7 +166,7 @@ def test_the_sdpa_kernel_in_use_is_recorded(tiny_gemma4, torch):
 def test_the_type_and_gemma4s_mapped_table(options, weights, expected, tiny_folder, torch):
     ids = torch.arange(30)[None]
     with driven(CPU + options, tiny_folder("gemma4", "bfloat16"), weights=weights) as driver, torch.no_grad():
-        logits = driver.runtime._model(ids).logits
+        logits = driver.runtime.model(ids).logits
         assert driver.facts.weights == expected.replace("loat", "")
         assert logits.dtype == getattr(torch, expected)
         if expected == "float32":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from infer_prof import _core, options
 from infer_prof.errors import InferProfError
+from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
 from infer_prof.models import WEIGHT_RECIPES, TransformersSource, resolve
 from infer_prof.runtimes import prompts
@@ -32,6 +33,7 @@ class LoadedModel(NamedTuple):
 class NativeOptions:
     model: str | None = None
     weights: str | None = None
+    kv: Policy | None = None
     loaded: LoadedModel | None = None
     """A model of the caller's, to use in place of loading one."""
 
@@ -94,7 +96,7 @@ class NativeRuntime(Runtime[NativeOptions]):
                 f"The depth, the prompt and the new tokens need {positions} positions, but the context of "
                 f"{model.name} holds {model._spec.context_length}. Lower -d, -p or -n."
             )
-        decoder = model._engine.decoder(workload.batch)
+        decoder = self._decoder(workload.batch)
         if workload.depth:
             decoder.extend(context)
         decoder.record = request.instrumented
@@ -113,8 +115,12 @@ class NativeRuntime(Runtime[NativeOptions]):
             sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
         return sample
 
+    def _decoder(self, batch: int) -> _core.Decoder:
+        policy, engine = self.options.kv, self.model._engine
+        return engine.decoder(batch, kv=policy.to_json()) if policy else engine.decoder(batch)
+
     def answer(self, text: str, new_tokens: int) -> Answer:
-        ids, decoder = self.model.encode(text), self.model._engine.decoder()
+        ids, decoder = self.model.encode(text), self._decoder(1)
         watch = Stopwatch()
         generated = decoder.prefill([ids])
         watch.tick()

@@ -1,7 +1,7 @@
 """Drives transformers' `generate`, which every causal model supports, and stamps the clock at every token."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CompileConfig, StaticCache
 
+from infer_prof.runtimes.kv.torch_cache import UNPACKING, PolicyCache
 from infer_prof.runtimes.prompts import Prompts
 from infer_prof.runtimes.protocol import Lap, RunFailed, Sample, Unavailable, Workload
 from infer_prof.runtimes.torch_clock import clock_for
@@ -50,6 +51,18 @@ def _instruction_kind(dtype: torch.dtype) -> str:
     if dtype != torch.bfloat16:
         return "f32"
     return "amx" if torch.cpu._is_amx_tile_supported() else "bf16" if torch.cpu._is_avx512_bf16_supported() else "f32"
+
+
+@contextmanager
+def pinned_kernel(options: TorchOptions) -> Iterator[None]:
+    pinned = _SDPA_KERNELS.get((options.attn or "").removeprefix("sdpa_"))
+    try:
+        with nullcontext() if pinned is None else sdpa_kernel(pinned):
+            yield
+    except RuntimeError as error:
+        if pinned is not None and any(words in str(error) for words in ("No available kernel", "No viable")):
+            raise Unavailable(f"{options.attn} can't take this model's heads, type or mask.") from None
+        raise
 
 
 class Generator:
@@ -108,9 +121,16 @@ class Generator:
         depth, length = len(prompts.context[0]), ids.shape[1]
         recorder = Recorder(self._clock)
         end_pass = recorder.end_pass if instrumented else self._clock.stamp
+        policy = self._options.kv
+        store = PolicyCache(self._model.config) if policy else None
         with self._modes(), ExitStack() as instruments:
-            if (cache := self._cache_holding(ids[:, :depth])) is not None:
+            if store is not None and policy and policy.observed:
+                instruments.enter_context(store.observing(policy.observed))
+            if (cache := self._cache_holding(ids[:, :depth], store)) is not None:
                 settings |= {"cache": cache, "cache_implementation": None}
+            if store is not None and policy:
+                apply = recorder.timed(store.end_pass, "kv_cache") if instrumented else store.end_pass
+                instruments.callback(self._model.register_forward_hook(lambda *_: apply(policy)).remove)
             if self.seen is None:
                 end_pass = instruments.enter_context(self._watching(end_pass, length - depth))
             if instrumented:
@@ -122,12 +142,16 @@ class Generator:
         laps: list[list[Lap]] | None = None
         if instrumented:
             arrivals_s, laps = recorder.passes(arrivals_s, _instruction_kind(self._model.dtype))
-        return Sample(arrivals_s, length - depth, output.shape[1] - length, laps), output[:, length:].tolist()
+        sample = Sample(arrivals_s, length - depth, output.shape[1] - length, laps)
+        if store is not None:
+            sample.figures["kv_bytes"] = store.kv_bytes
+            sample.warnings["kv_unpacked"] = f"{UNPACKING} The native engine reads it as it is stored."
+        return sample, output[:, length:].tolist()
 
-    def _cache_holding(self, context: torch.Tensor) -> Any:
-        cache = self._static_cache
-        if cache is not None:
-            cache.reset()  # type: ignore[no-untyped-call]
+    def _cache_holding(self, context: torch.Tensor, store: PolicyCache | None) -> Any:
+        if self._static_cache is not None:
+            self._static_cache.reset()  # type: ignore[no-untyped-call]
+        cache = self._static_cache if store is None else store
         if not context.shape[1]:
             return cache
         settings = self._settings | {"max_new_tokens": 1, "return_dict_in_generate": True}
@@ -140,19 +164,15 @@ class Generator:
 
     @contextmanager
     def _modes(self) -> Iterator[None]:
-        pinned = _SDPA_KERNELS.get((self._options.attn or "").removeprefix("sdpa_"))
         with ExitStack() as modes:
             # Inference mode is faster, but CUDA graphs and the static cache's reuse don't allow it.
             modes.enter_context(torch.no_grad() if self._options.compile else torch.inference_mode())
-            if pinned is not None:
-                modes.enter_context(sdpa_kernel(pinned))
+            modes.enter_context(pinned_kernel(self._options))
             if self.compile_s is not None:
                 modes.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             try:
                 yield
             except RuntimeError as error:
-                if pinned is not None and any(words in str(error) for words in ("No available kernel", "No viable")):
-                    raise Unavailable(f"{self._options.attn} can't take this model's heads, type or mask.") from None
                 if "fail_on_recompile" in str(error):
                     raise RunFailed(f"torch would compile again while timed: {first_line(error)}") from None
                 raise

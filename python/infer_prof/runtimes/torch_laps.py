@@ -128,6 +128,10 @@ class Recorder:
         self._stack[-1] = _OTHER
         self._marks.append(None)
 
+    def timed(self, function: Callable[..., Any], component: str) -> Callable[..., Any]:
+        """For work that the model doesn't call itself."""
+        return self._timed(function, component)
+
     def _timed(
         self, function: Callable[..., Any], part: _Part | str, then: str | None = None, count: _Count | None = None
     ) -> Callable[..., Any]:

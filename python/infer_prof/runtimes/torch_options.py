@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 
 from infer_prof import options
 from infer_prof.errors import InferProfError
+from infer_prof.kv_policy import Policy
+from infer_prof.runtimes.protocol import Unavailable
 
 Dtype = Literal["f32", "bf16", "f16", "float32", "bfloat16", "float16"]
 Attention = Literal["eager", "sdpa", "sdpa_math", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "flash_attention_2"]
@@ -34,6 +36,8 @@ class TorchOptions:
     kernelize: bool = False
     """Swaps in kernels from the Hugging Face hub."""
     use_cache: bool = True
+    kv: Policy | None = None
+    """Set from `--kv`, or from the option of that name."""
     compile_options: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of `torch.compile`: `fullgraph`, `dynamic`, `backend` and `options`."""
     generation: Mapping[str, Any] = field(default_factory=dict)
@@ -62,3 +66,15 @@ class TorchOptions:
             raise InferProfError('torch.compile takes a mode or options, not both. Use compile="default".')
         for key in self.generation.keys() & (_RESERVED | ({"cache_implementation"} if self.compile else set())):
             raise InferProfError(f"generation can't set {key}: the workload or another setting decides it.")
+        if not isinstance(self.kv, Policy | None):
+            raise InferProfError("A scenario takes no KV policy of its own. Give kv= to bench or profile.")
+
+    def require_plain_cache(self) -> None:
+        """For a KV policy, whose cache changes its shape and is only ever appended to."""
+        for setting, is_set in (
+            ("compile", self.compile),
+            ("use_cache=false", not self.use_cache),
+            ("generation", self.generation),
+        ):
+            if is_set:
+                raise Unavailable(f"torch can't run a KV policy with {setting}. Leave out one of them.")

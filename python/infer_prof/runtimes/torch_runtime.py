@@ -44,6 +44,8 @@ class TorchRuntime(Runtime[TorchOptions]):
 
     def __init__(self, options: TorchOptions, setup: Setup) -> None:
         super().__init__(options, setup)
+        if options.kv:
+            options.require_plain_cache()
         try:
             from infer_prof.runtimes import torch_support
 
@@ -96,6 +98,10 @@ class TorchRuntime(Runtime[TorchOptions]):
         if self.options.setup is not None:
             self.options.setup(model)
         self.model = model
+        if policy := self.options.kv:
+            from infer_prof.runtimes.kv.torch_cache import require_support
+
+            require_support(model, observes=policy.observed > 0)
 
     def prepare(self, workload: Workload) -> None:
         import torch
@@ -146,6 +152,7 @@ class TorchRuntime(Runtime[TorchOptions]):
         import torch
 
         from infer_prof.runtimes import torch_model
+        from infer_prof.runtimes.kv.torch_layer import stored_type
 
         generator, options = self._generator, self.options
         seen = generator and generator.seen
@@ -156,7 +163,7 @@ class TorchRuntime(Runtime[TorchOptions]):
             "attn": options.attn or self.model.config._attn_implementation,
             "sdpa_kernels": (seen and seen.sdpa_kernels) or None,
             "compile": options.compile,
-            "cache": cache if options.use_cache else None,
+            "cache": "policy" if options.kv else cache if options.use_cache else None,
             "kernelized": torch_model.kernelized(self.model),
             "compile_options": _json_value(dict(options.compile_options)),
             "generation": _json_value(dict(options.generation)),
@@ -173,7 +180,7 @@ class TorchRuntime(Runtime[TorchOptions]):
             device=self._device.type,
             weights=quantisation or dtype,
             threads=torch.get_num_threads(),
-            kv_type=dtype if options.use_cache else None,
+            kv_type=stored_type(self.model.dtype) if options.kv else dtype if options.use_cache else None,
             skips_shared_layers=seen.skips_shared_layers if seen else None,
             compile_s=generator.compile_s if generator else None,
             libraries=libraries,

@@ -3,9 +3,11 @@
 from infer_prof.errors import InferProfError
 from infer_prof.model import Model
 from infer_prof.runtimes import registry
+from infer_prof.runtimes.kv.native import NativeBackend
 from infer_prof.runtimes.kv.protocol import Backend
 from infer_prof.runtimes.native_runtime import LoadedModel, NativeOptions, NativeRuntime
 from infer_prof.runtimes.protocol import Setup, Unavailable
+from infer_prof.runtimes.torch_runtime import TorchRuntime
 
 
 def open_backend(runtime: str, setup: Setup, loaded: Model | None = None) -> Backend:
@@ -15,14 +17,16 @@ def open_backend(runtime: str, setup: Setup, loaded: Model | None = None) -> Bac
         raise InferProfError(f"{spec.runtime_type.name} has no KV policies. Use -r native or -r torch.")
     try:
         if spec.runtime_type is NativeRuntime:
-            from infer_prof.runtimes.kv.native import NativeBackend
-
             if loaded and spec.options != NativeOptions():
                 raise InferProfError(f"A loaded model can't take the options of {spec.label}. Give its name instead.")
             options = NativeOptions(loaded=LoadedModel(loaded, is_cold=False)) if loaded else spec.options
             return NativeBackend(NativeRuntime(options, setup))
         if loaded:
             raise InferProfError("A loaded model runs on the native engine alone. Give torch the model's name.")
-        raise InferProfError("torch has no KV policies yet. Use -r native.")
+        torch_runtime = TorchRuntime(spec.options, setup)
+        # Only now, since the runtime says how to install torch.
+        from infer_prof.runtimes.kv.torch_backend import TorchBackend
+
+        return TorchBackend(torch_runtime)
     except Unavailable as error:
         raise InferProfError(str(error)) from None

@@ -64,22 +64,23 @@ def of_code(report, code):
 
 
 def test_every_command_runs_and_changes_what_its_finding_says(model, tmp_path):
-    report = at_half_efficiency(profile(model, depth=64), attention_s=2e-5)
+    report = at_half_efficiency(profile(model, depth=248), attention_s=2e-5)
     changed = set()
     for finding in report.findings[:-2]:
         words = words_of(finding["command"])
         assert command(*words[1:], "--repeat", 1, "--warmup", 0, "-o", tmp_path / "test.json")[0] == 0
         before, after = (run["settings"] for run in Report.load(tmp_path / "test.json").runs)
+        assert (before.pop("kv", "none"), before.pop("kv_options", {})) == ("none", {})
         assert before == report.runs[0]["settings"]
         changed |= {
-            (finding["code"], after[key]) for key in ("weights", "threads", "depth") if after[key] != before[key]
+            (finding["code"], after[key]) for key in ("weights", "threads", "kv") if after.get(key) != before.get(key)
         }
         assert "Predicted" in finding["message"]
         assert f"    {finding['command']}" in page(report).splitlines()
-    assert changed == {("weights", "q8_0"), ("weights", "q4_0"), ("threads", 2), ("cache", 16)}
+    assert changed == {("weights", "q8_0"), ("weights", "q4_0"), ("threads", 2), ("cache", "snapkv:keep=0.25")}
     speedups = [finding["prediction"]["speedup"] for finding in report.findings[:-2]]
     assert speedups == sorted(speedups, reverse=True)
-    rerun = f"infer-prof profile {shlex.quote(str(model))} -r native -r torch -p 8 -n 3 -d 64 -t 1 --random-weights"
+    rerun = f"infer-prof profile {shlex.quote(str(model))} -r native -r torch -p 8 -n 3 -d 248 -t 1 --random-weights"
     assert [words_of(finding["command"]) for finding in report.findings[-2:]] == [shlex.split(rerun)] * 2
 
 
@@ -109,6 +110,13 @@ def test_nothing_is_offered_that_is_in_use(model):
     report = at_half_efficiency(profile(model, weights="q4_0", threads=2), attention_s=0.0)
     assert [finding["code"] for finding in report.findings] == ["bound", "bound"]
     assert report.findings[0]["command"].endswith("--weights q4_0 --random-weights --repeat 20")
+
+
+@pytest.mark.parametrize(("window", "speedups"), [(None, [pytest.approx(403.5 / 103.5, rel=1e-3)]), (200, [])])
+def test_the_cache_finding_predicts_a_policy_which_leaves_sliding_layers(model, window, speedups):
+    (model / "config.json").write_text(json.dumps(CONFIG | {"model_type": "mistral", "sliding_window": window}))
+    report = at_half_efficiency(profile(model, depth=392, new_tokens=7), attention_s=10.0)
+    assert [finding["prediction"]["speedup"] for finding in of_code(report, "cache")] == speedups
 
 
 def test_a_sliding_window_caps_what_a_smaller_cache_saves():

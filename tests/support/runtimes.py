@@ -5,8 +5,8 @@ import statistics
 from collections import Counter
 from contextlib import contextmanager
 
+from infer_prof.experiments.plan import specs_of
 from infer_prof.runtimes.protocol import Request, Setup, Workload
-from infer_prof.runtimes.registry import parse
 
 _seeds = itertools.count()
 
@@ -25,7 +25,7 @@ class Driver:
 
 @contextmanager
 def driven(runtime, model=None, *, p=8, n=4, d=0, b=1, threads=1, **setup):
-    spec = parse(runtime) if isinstance(runtime, str) else runtime.spec()
+    (spec,) = specs_of(runtime)
     instance = spec.runtime_type(spec.options, Setup(model and str(model), threads, **setup))
     try:
         instance.load()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from typing_extensions import Unpack
 
+from infer_prof.errors import InferProfError
 from infer_prof.experiments import plan, record, timing
 from infer_prof.reports import Report
 from infer_prof.runtimes.protocol import RuntimeSpec
@@ -34,4 +35,6 @@ def _with_matrix(specs: list[RuntimeSpec], filters: Sequence[str]) -> list[Runti
     base = next((index for index, spec in enumerate(specs) if spec.runtime_type.name == "torch"), None)
     if base is None:
         return specs + matrix(filters, None)
+    if specs[base].options.kv:
+        raise InferProfError("The torch matrix takes its KV policy from --kv, not from the runtime's kv option.")
     return specs[:base] + matrix(filters, specs[base]) + specs[base + 1 :]

@@ -47,7 +47,7 @@ def of_runs(data: ReportData) -> None:
         record.warn(data, "few_samples", message)
     for index, run in enumerate(runs):
         if run["status"] == "ok":
-            for code, message in (*_of_counts(run), *_of_steadiness(run)):
+            for code, message in (*_of_counts(run), *_of_steadiness(run), *_of_memory(run)):
                 record.warn(data, code, f"{names.title(runs, index)}: {message}", index)
     for comparison in data["comparisons"]:
         run, baseline = runs[comparison["run"]], runs[comparison["baseline"]]
@@ -112,17 +112,13 @@ def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
             noisy.append(f"{percent(spread, 0)} in {phase}")
     if noisy:
         yield "noisy", f"time varies by {' and '.join(noisy)}. Close other programs or raise --repeat."
-    swapped = run["metrics"].get("swapped_bytes")
+
+
+def _of_memory(run: Run) -> Iterator[tuple[str, str]]:
+    swapped, faults = run["metrics"].get("swapped_bytes"), run["metrics"].get("major_faults")
     if swapped and swapped["mean"] > _MUCH_SWAPPING_BYTES:
-        yield (
-            "swapping",
-            f"this machine swapped {size(swapped['mean'])} a request, so memory is short. Close other programs, or "
-            "use a smaller weight type, batch or context.",
-        )
-    faults = run["metrics"].get("major_faults")
-    if faults and faults["median"] > _MANY_MAJOR_FAULTS:
-        yield (
-            "page_faults",
-            f"a request waited for the disk {faults['median']:.0f} times, since part of the model is not in memory. "
-            "Free some memory, or read the model's file once beforehand.",
-        )
+        remedy = "Close other programs, or use a smaller weight type, batch or context."
+        yield "swapping", f"this machine swapped {size(swapped['mean'])} a request, so memory is short. {remedy}"
+    if faults and (count := faults["median"]) > _MANY_MAJOR_FAULTS:
+        cause = f"a request waited for the disk {count:.0f} times, since part of the model is not in memory."
+        yield "page_faults", f"{cause} Free some memory, or read the model's file once beforehand."

@@ -8,13 +8,15 @@ from infer_prof.reports import breakdown, comparison, floors, names, stats
 from infer_prof.reports.metrics import PHASE_METRICS
 from infer_prof.reports.schema import Finding, Forecast, Machine, ReportData
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""
 
 _LEAST_SPEEDUP = 1.1
 _MOST_CHANGES = 4
 _NAMED_COMPONENTS = 3
 _CONTEXT_DIVISOR = 4
+_POLICY = f"snapkv:keep={1 / _CONTEXT_DIVISOR}"
+_POLICY_WINDOW = 64
 _PASSES = {"prefill": "the prompt", "decode": "a token"}
 _BOUNDS = {"memory": "reading weights and KV", "cache": "cache bandwidth", "compute": "arithmetic"}
 
@@ -118,20 +120,32 @@ class _Subject:
             yield self._change("threads", advice, after_s, self._command("bench", threads=most))
 
     def cache(self) -> Iterator[Finding]:
-        if (decode := self._phases.get("decode")) is None:
+        settings, model = self._run["settings"], self._data["model"]
+        if (decode := self._phases.get("decode")) is None or settings.get("kv", "none") != "none":
             return
-        settings = self._run["settings"]
-        key = "depth" if settings["depth"] >= settings["prompt_tokens"] else "prompt_tokens"
-        smaller = max(settings[key] // _CONTEXT_DIVISOR, 1)
-        tokens = settings["depth"] + settings["prompt_tokens"] + settings["new_tokens"] / 2
-        fewer = tokens - settings[key] + smaller
-        attention_s = sum(span["seconds"] for span in decode["spans"] if span["component"] == "attention")
+        context = settings["depth"] + settings["prompt_tokens"]
+        attention = [span for span in decode["spans"] if span["component"] == "attention"]
+        share = sum(span["seconds"] for span in attention) / decode["seconds"]
+        if self._run["runtime"] == "native" and model:
+            dropped = max(context - max(context // _CONTEXT_DIVISOR, _POLICY_WINDOW), 0)
+            # A policy leaves sliding layers as they are.
+            sliding = {index for index, layer in enumerate(model["layers"]) if layer["attention"] == "sliding"}
+            attention = [span for span in attention if span["layer"] not in sliding]
+            runtime = retest.without_policy(self._runtime)
+            command = f"{retest.line('bench', self._data, self._run, [runtime])} --kv none --kv {_POLICY}"
+            cost = f"kv --kv {_POLICY} shows the cost in accuracy."
+        else:
+            key = "depth" if settings["depth"] >= settings["prompt_tokens"] else "prompt_tokens"
+            smaller = max(settings[key] // _CONTEXT_DIVISOR, 1)
+            dropped, command, cost = settings[key] - smaller, self._command("bench", **{key: smaller}), ""
+        tokens = context + settings["new_tokens"] / 2
         yield self._change(
             "cache",
-            f"Keep {fewer:,.0f} tokens in the cache, not {tokens:,.0f}: attention takes "
-            f"{percent(attention_s / decode['seconds'], 0)} of decode at this depth.",
-            {"decode": forecasts.with_context(decode, self._data["model"], tokens, fewer)},
-            self._command("bench", **{key: smaller}),
+            f"Keep {tokens - dropped:,.0f} tokens in the cache, not {tokens:,.0f}: attention takes "
+            f"{percent(share, 0)} of decode at this depth.",
+            {"decode": forecasts.with_context({**decode, "spans": attention}, model, tokens, tokens - dropped)},
+            command,
+            cost,
         )
 
     def runtimes(self) -> Iterator[Finding]:

@@ -13,11 +13,13 @@ from infer_prof import defaults
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.experiments import ceilings, plan, record, timing
 from infer_prof.experiments.harness import Harness, Question
+from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
 from infer_prof.models import E2B, resolve
 from infer_prof.reports import Report
 from infer_prof.reports.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction
 from infer_prof.runtimes import ollama_runtime, registry, torch_runtime
+from infer_prof.runtimes.kv import specs as kv_specs
 from infer_prof.runtimes.protocol import RuntimeSpec, Unavailable, Workload
 from infer_prof.runtimes.station import PeakMemory
 
@@ -39,7 +41,7 @@ def gemma(
     """Profiles `model` on the native engine, times its parts alone, and continues `prompt`.
 
     With no model it is Gemma 4 E2B, with random weights unless the real ones are in the hub's cache. Beside it stand
-    `runtimes`, Ollama if it has a Gemma 4, and torch if there is a GPU.
+    `runtimes`, Ollama if it has a Gemma 4, and torch if there is a GPU. `kv` is for the native engine's run alone.
     """
     progress = progress or record.silent
     if (text := settings.pop("prompt", None)) is None:
@@ -51,9 +53,10 @@ def gemma(
     native = registry.parse("native")
     others = [spec for spec in plan.specs_of(runtimes) if spec != native]
     ollama = _find_ollama()
-    planned = plan.make(model, [native, *others, *_references(others, ollama)], settings)
-    if len(planned.workloads) > 1:
-        raise InferProfError("gemma measures one workload. Use profile or bench to sweep.")
+    natives = kv_specs.with_policies([native], settings.pop("kv", None))
+    planned = plan.make(model, [*natives, *others, *_references(others, ollama)], settings)
+    if len(planned.workloads) > 1 or len(natives) > 1:
+        raise InferProfError("gemma measures one workload under one KV policy. Use profile or bench to sweep.")
 
     data = timing.begin("gemma", planned)
     data["settings"]["prompt"], data["ollama"] = text, ollama
@@ -75,7 +78,7 @@ def gemma(
             progress("Timing each part alone")
             data["parts"], data["kv_sharing"] = _parts(loaded, workload), _kv_sharing(loaded, workload)
             progress("Predicting")
-            data["prediction"] = _predict(loaded, text, ids, reason, planned.repeat)
+            data["prediction"] = _predict(loaded, text, ids, reason, planned.repeat, natives[0].options.kv)
         finally:
             loaded.threads = callers_threads
         ours["peak_memory_bytes"] = max(peak.read_bytes(), ours["peak_memory_bytes"] or 0)
@@ -165,7 +168,7 @@ def _question_ids(model: Model, text: str) -> tuple[list[int], str | None]:
     return ids, reason
 
 
-def _predict(model: Model, text: str, ids: list[int], reason: str | None, repeat: int) -> Prediction:
+def _predict(model: Model, text: str, ids: list[int], reason: str | None, repeat: int, kv: Policy | None) -> Prediction:
     prediction: Prediction = {
         "prompt": text if model._source.has_tokenizer else None,
         "prompt_tokens": len(ids),
@@ -176,7 +179,7 @@ def _predict(model: Model, text: str, ids: list[int], reason: str | None, repeat
         "layer_samples": [],
     }
     for _ in range(repeat):
-        decoder = model._engine.decoder()
+        decoder = model._engine.decoder(kv=kv.to_json()) if kv else model._engine.decoder()
         decoder.record = True
         start_s = time.perf_counter()
         generated = decoder.prefill([ids])

@@ -15,6 +15,7 @@ from infer_prof.model import MAX_THREADS, Model
 from infer_prof.models import WEIGHT_RECIPES, Source, describe, resolve
 from infer_prof.reports.schema import ModelInfo
 from infer_prof.runtimes import registry
+from infer_prof.runtimes.kv import specs as kv_specs
 from infer_prof.runtimes.native_runtime import LoadedModel, NativeOptions, NativeRuntime
 from infer_prof.runtimes.protocol import RuntimeSpec, Setup, Workload
 from infer_prof.runtimes.torch_matrix import Scenario
@@ -52,6 +53,7 @@ class Settings(TypedDict, total=False):
     weights: str | None
     random_weights: bool
     seed: int
+    kv: str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -103,19 +105,19 @@ def check_prompt(text: object) -> None:
 
 
 def specs_of(runtimes: RuntimeLike | Iterable[RuntimeLike] | None) -> list[RuntimeSpec]:
-    def spec_of(runtime: object) -> RuntimeSpec:
+    def specs(runtime: object) -> list[RuntimeSpec]:
         if isinstance(runtime, str):
-            return registry.parse(runtime)
+            return kv_specs.parse(runtime)
         if isinstance(runtime, Scenario):
-            return runtime.spec()
+            return [runtime.spec()]
         if isinstance(runtime, RuntimeSpec):
-            return runtime
+            return [runtime]
         raise InferProfError(f'A runtime is a string such as "torch:dtype=bf16", or a Scenario, not {runtime!r}.')
 
     if runtimes is None:
         return []
     is_many = isinstance(runtimes, Iterable) and not isinstance(runtimes, str)
-    return [spec_of(runtime) for runtime in (cast(Iterable[object], runtimes) if is_many else [runtimes])]
+    return [spec for each in (cast(Iterable[object], runtimes) if is_many else [runtimes]) for spec in specs(each)]
 
 
 def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) -> Plan:
@@ -136,8 +138,8 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
 
     threads = axis("threads", model.threads if isinstance(model, Model) else host.default_threads())
     new_tokens, depths = axis("new_tokens", defaults.NEW_TOKENS), axis("depth", 0)
-    setup = _setup(model, settings, threads[0])
-    specs = _labelled(specs or [registry.parse("native")])
+    setup = setup_of(model, settings, threads[0])
+    specs = _labelled(kv_specs.with_policies(specs or [registry.parse("native")], settings.get("kv")))
     source = _source(model, specs)
     info = describe(source, setup.random_weights) if source else None
 
@@ -158,14 +160,14 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
 def with_loaded(specs: list[RuntimeSpec], model: Model, *, is_cold: bool = False) -> list[RuntimeSpec]:
     """Lets plain `native` use a model that this process has loaded."""
     return [
-        replace(spec, options=NativeOptions(loaded=LoadedModel(model, is_cold)), in_process=True)
-        if spec.runtime_type is NativeRuntime and spec.options == NativeOptions()
+        replace(spec, options=replace(spec.options, loaded=LoadedModel(model, is_cold)), in_process=True)
+        if spec.runtime_type is NativeRuntime and spec.options == NativeOptions(kv=spec.options.kv)
         else spec
         for spec in specs
     ]
 
 
-def _setup(model: ModelLike | None, settings: Settings, threads: int) -> Setup:
+def setup_of(model: ModelLike | None, settings: Settings, threads: int) -> Setup:
     weights, is_random = settings.get("weights"), bool(settings.get("random_weights"))
     if weights is not None and (weights := str(weights).lower()) not in WEIGHT_RECIPES:
         raise options.unknown("weight type", weights, WEIGHT_RECIPES)

@@ -26,10 +26,17 @@ def runtime_of(run: Run) -> str | None:
     return label if label == run["runtime"] or re.match(rf"{re.escape(run['runtime'])}:\w+=", label) else None
 
 
+def without_policy(runtime: str) -> str:
+    """A label has its KV policy last."""
+    return re.sub(r"[:,]kv=.*", "", runtime)
+
+
 def with_option(runtime: str, key: str, value: str) -> str:
-    name, _, rest = runtime.partition(":")
+    plain = without_policy(runtime)
+    name, _, rest = plain.partition(":")
     kept = [item for item in re.split(r",(?=\w+=)", rest) if item and not item.startswith(f"{key}=")]
-    return f"{name}:{','.join([*kept, f'{key}={value}'])}"
+    policy = runtime[len(plain) + 1 :]
+    return f"{name}:{','.join(filter(None, [*kept, f'{key}={value}', policy]))}"
 
 
 def line(command: str, data: ReportData, run: Run, runtimes: Sequence[str], **swept: int) -> str:

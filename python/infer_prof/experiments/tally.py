@@ -105,8 +105,10 @@ class Tally:
         if self.has_text:  # The workload then has only an upper bound.
             asked["prompt_tokens"] = self.repeats[0].prompt_tokens if self.repeats else None
         facts = self.facts or Facts(None, None, None, None)
+        policy = getattr(self.spec.options, "kv", None)
         return {
             **facts.settings,
+            **({"kv": policy.label, "kv_options": policy.options} if policy else {}),
             **asked,
             "version": facts.version,
             "device": facts.device,

@@ -83,7 +83,7 @@ def _median(run: Run, name: str) -> float | None:
 
 
 def _other_figures(run: Run) -> str:
-    """A server's own rates, and a GPU's gauges."""
+    """A server's own rates, a GPU's gauges, and what a KV policy holds."""
     own = ", ".join(
         f"{phase} {number(rate)}" for phase in ("prefill", "decode") if (rate := _median(run, f"server_{phase}_tok_s"))
     )
@@ -92,7 +92,9 @@ def _other_figures(run: Run) -> str:
         for name, (label, show) in _GPU_FIGURES.items()
         if (value := _median(run, name)) is not None
     )
-    return joined(f"by the server's own clock: {own} tokens/s" if own else None, *gauges)
+    held_bytes = "kv" in run["settings"] and _median(run, "kv_bytes")
+    cache = f"KV cache {size(held_bytes)} at the end" if held_bytes else None
+    return joined(f"by the server's own clock: {own} tokens/s" if own else None, *gauges, cache)
 
 
 def _ratio(estimate: Estimate | None) -> Text:

@@ -1,6 +1,5 @@
 """Bundles, `verify`, the JSON Schema, and the saved reports that every later version must open."""
 
-import hashlib
 import json
 import random
 import shutil
@@ -12,40 +11,14 @@ import jsonschema
 import pytest
 from infer_prof import InferProfError, Report, cli
 from infer_prof.experiments import findings
-from infer_prof.reports import bundle, validation
+from infer_prof.reports import limits, validation
+from support.bundles import SAVED, edit, places, redo_hash, unpacked
 from support.command import command
 from support.reports import message, prose
 from support.scripted import scripted
 
-SAVED = Path(__file__).parent / "saved"
 PUBLISHED = json.loads((Path(__file__).parents[1] / "docs/report.schema.json").read_text())
 KINDS = [name for name in cli.COMMANDS if name != "report"]
-
-
-def unpacked(tmp_path, kind="profile"):
-    report = Report.load(SAVED / f"{kind}.json")
-    findings.add(report.data)  # By today's rules.
-    report.save(tmp_path / "run.zip")
-    shutil.unpack_archive(tmp_path / "run.zip", tmp_path / "run")
-    return tmp_path / "run"
-
-
-def edit(folder, name, change, *, rehash=True):
-    text = (folder / name).read_text()
-    items = [json.loads(line) for line in text.splitlines()] if name.endswith("l") else [json.loads(text)]
-    change(items if name.endswith("l") else items[0])
-    (folder / name).write_text("".join(json.dumps(item) + "\n" for item in items))
-    if rehash:
-        redo_hash(folder, name)
-
-
-def redo_hash(folder, name):
-    digest = hashlib.sha256((folder / name).read_bytes()).hexdigest()
-    edit(folder, "manifest.json", lambda manifest: manifest["sha256"].update({name: digest}), rehash=False)
-
-
-def places(path):
-    return [mismatch["where"] for mismatch in infer_prof.verify(path).data["verify"]["mismatches"]]
 
 
 def figures(value, where="summary"):
@@ -202,7 +175,7 @@ def test_what_is_no_bundle_is_bad_input(tmp_path, monkeypatch):
     ]:
         status, _, err = command("verify", path)
         assert (status, said in err) == (2, True)
-    monkeypatch.setattr(bundle, "_MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     with pytest.raises(InferProfError, match="is larger than"):
         infer_prof.verify(tmp_path / "run.zip")
 

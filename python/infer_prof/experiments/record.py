@@ -22,12 +22,16 @@ def silent(_: str) -> None:
     """The `Progress` that shows nothing."""
 
 
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
 def begin(kind: str, settings: dict[str, Any], threads: int) -> ReportData:
     return {
         "schema": SCHEMA,
         "kind": kind,
         "status": "ok",
-        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "created": now(),
         "software": {
             "version": _core.VERSION,
             "commit": _core.COMMIT,

@@ -13,13 +13,16 @@ from typing import Any
 from infer_prof import host
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import findings, record, spans
-from infer_prof.reports import Report, bundle, summary, validation
+from infer_prof.experiments.kv import recheck
+from infer_prof.reports import Report, bundle, bundle_files, summary, validation
+from infer_prof.reports.bundle_files import LOCK, MANIFEST, MEASUREMENTS, SUMMARY
 from infer_prof.reports.schema import Check, ReportData, Run, Verification
 
 # Far above what another platform's logarithm changes, and far below any digit that is shown.
 _TOLERANCE = 1e-9
 _EVENT_ROUNDING_S = 1e-9
 _SHOWN_LENGTH = 60
+_MOST_MISMATCHES = 5000
 _ABSENT = object()
 
 
@@ -29,7 +32,7 @@ def verify(path: str | PathLike[str], *, progress: record.Progress | None = None
         raise InferProfError(f"verify takes the path of a bundle, not {type(path).__name__}. Save it as FILE.zip.")
     path = Path(path)
     (progress or record.silent)(f"Verifying {path.name}")
-    contents = bundle.read(path)
+    contents = bundle_files.read(path)
     manifest = bundle.manifest_of(contents, path)
     data = record.begin("verify", {"tolerance": _TOLERANCE}, host.default_threads())
     result = data["verify"] = Verification(
@@ -39,30 +42,34 @@ def verify(path: str | PathLike[str], *, progress: record.Progress | None = None
         figures=0,
         mismatches=list(bundle.hash_mismatches(contents, manifest)),
     )
-    for name in contents.strays:
+    names = {MANIFEST, *bundle.hashed_names(manifest.get("kind"))}
+    for name in (*contents.strays, *sorted(contents.files.keys() - names)):
         _note(result, name, "The file is no part of a bundle, or is there twice.")
-    if contents.files.keys() >= set(bundle.HASHED):
+    if contents.files.keys() >= names:
         try:
             _recheck(contents.files, manifest, data)
         except InferProfError as error:
             _note(result, "contents", str(error))
         except (*validation.FAULTS, RecursionError) as error:
-            _note(result, "records", f"They can't be summarised ({error!r}).")
+            _note(result, "records", f"They can't be summarised ({error!r:.200}).")
     data["status"] = "failed" if result["mismatches"] else "ok"
     return record.finish(data)
 
 
 def _note(result: Verification, where: str, problem: str) -> None:
-    result["mismatches"].append({"where": where, "problem": problem})
+    if (count := len(result["mismatches"])) < _MOST_MISMATCHES:
+        result["mismatches"].append({"where": where, "problem": problem})
+    elif count == _MOST_MISMATCHES:
+        result["mismatches"].append({"where": where, "problem": "This and further mismatches are not listed."})
 
 
 def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData) -> None:
     result = data["verify"]
-    claimed = validation.parse_json(files[bundle.SUMMARY], bundle.SUMMARY)
+    claimed = validation.parse_json(files[SUMMARY], SUMMARY)
     # Without `raw`, a derived figure that was planted among the records could stand as its own proof.
-    fresh = summary.raw(validation.typed(bundle.with_lines(files, bundle.MEASUREMENTS), bundle.MEASUREMENTS))
+    fresh = summary.raw(validation.typed(bundle.with_lines(files, MEASUREMENTS, manifest.get("kind")), MEASUREMENTS))
     result["kind"] = fresh["kind"]
-    recorded = bundle.without_lines(copy.deepcopy(fresh))
+    recorded = copy.deepcopy(bundle.without_lines(fresh))
     summary.summarise(fresh)
     if fresh.get("findings_version") == findings.VERSION:
         findings.add(fresh)
@@ -74,11 +81,14 @@ def _recheck(files: dict[str, bytes], manifest: dict[str, Any], data: ReportData
     _compare(result, "summary", claimed, _less_unclaimed(bundle.without_lines(fresh), claimed, recorded))
     facts = {key: value for key, value in manifest.items() if key != "sha256"}
     _compare(result, "manifest", facts, bundle.facts_of(fresh))
-    if files[bundle.LOCK] != bundle.lock_of(fresh) or not fresh["software"]["libraries"]:
-        _note(result, bundle.LOCK, "It is not the environment that the records name, or that is empty.")
+    if files[LOCK] != bundle.lock_of(fresh) or not fresh["software"]["libraries"]:
+        _note(result, LOCK, "It is not the environment that the records name, or that is empty.")
     for index, run in enumerate(fresh["runs"]):
         for where, problem in _run_faults(run):
             _note(result, f"records.runs[{index}].{where}", problem)
+    if "kv" in fresh:
+        for where, problem in recheck.faults(fresh, claimed["kv"], _TOLERANCE):
+            _note(result, where, problem)
     if "check" in fresh:
         verdict = {"check": fresh["check"], "status": fresh["status"]}
         _compare(result, "records", verdict, _check_verdict(fresh["check"]))

@@ -9,9 +9,9 @@ from infer_prof.render.text import printable
 from infer_prof.reports import Report
 from infer_prof.reports.schema import WORKLOAD_KEYS, ReportData, Run
 
-_COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, "phase", "layer", "item", "measure", "sample", "value", "text")
-_PLACES = ("phase", "layer")
-_NAMES = ("component", "components", "name", "label", "stage", "id", "working_set_bytes")
+_PLACES = ("task", "phase", "layer")
+_COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, *_PLACES, "item", "measure", "sample", "value", "text")
+_NAMES = ("component", "components", "name", "label", "policy", "stage", "id", "working_set_bytes")
 """The first of these that a record in a list has is its `item`."""
 _RUN_FIELDS = (
     *("status", "reason", "settings", "load_s", "compile_s", "cold_ttft_s", "peak_memory_bytes"),
@@ -42,10 +42,14 @@ def _rows(data: ReportData) -> Iterator[Row]:
     runs = data["runs"]
     for index, run in enumerate(runs):
         yield from _run_rows(run, runs, _of_run(runs, index))
-    sections = {key: value for key, value in data.items() if key != "runs"}
+    sections = {key: value for key, value in data.items() if key not in ("runs", "kv")}
     for key, value in sections.items():
         is_section = isinstance(value, dict | list)
         yield from _flattened(value, runs, {"table": key} if is_section else {"table": "report", "measure": key})
+    for key, value in data.get("kv", {}).items():
+        if key != "trials":
+            is_list = isinstance(value, list)
+            yield from _flattened(value, runs, {"table": f"kv.{key}"} if is_list else {"table": "kv", "measure": key})
 
 
 def _of_run(runs: list[Run], index: int) -> Row:

@@ -14,6 +14,7 @@ _MODULES = {
     ".html": "html_file",
     ".md": "markdown_file",
     ".csv": "csv_file",
+    ".tex": "latex_file",
     ".trace.json": "trace_file",
 }
 

@@ -1,6 +1,6 @@
 """The head of a page: the model, the machine and the runtimes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -73,7 +73,7 @@ def _runtime_lines(runs: list[Run], is_labelled_random: bool) -> Text:
     return Text("\n".join(filter(None, lines)))
 
 
-def section(data: ReportData) -> Iterator[RenderableType]:
+def section(data: ReportData, more: Iterable[tuple[str, str]] = ()) -> Iterator[RenderableType]:
     model, machine, runs = data["model"], data["machine"], data["runs"]
     rows: list[tuple[str, str | Text]] = [("Model", _model_line(model))] if model else []
     rows.append(("Machine", machine_line(machine)))
@@ -91,4 +91,4 @@ def section(data: ReportData) -> Iterator[RenderableType]:
             name, lines = runs[indices[0]]["runtime"], Text.assemble(shown, "\n", lines)
         rows.append((name, lines))
     yield title(data)
-    yield widgets.facts(rows)
+    yield widgets.facts([*rows, *more])

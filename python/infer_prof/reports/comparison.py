@@ -12,6 +12,7 @@ _SHARED_SETTINGS = {
     "device": "device",
     "threads_used": "threads",
     "kv_type": "KV type",
+    "kv": "KV policy",
     "random_weights": "random weights",
     "skips_shared_layers": "prefill skips KV-shared layers",
     "hidden_size": "the model's hidden size",
@@ -54,7 +55,7 @@ def _ratio(run: Run, baseline: Run, name: str) -> Estimate | None:
 
 def unlike(run: Run, baseline: Run) -> Iterator[str]:
     def setting(side: Run, key: str) -> str | None:
-        value = side["settings"].get(key)
+        value = side["settings"].get(key, "none" if key == "kv" else None)
         if isinstance(value, bool):
             return "yes" if value else "no"
         # transformers calls the text model of a family NAME_text, where a GGUF says NAME.

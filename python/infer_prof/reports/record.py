@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from infer_prof import files, options
+from infer_prof import options
 from infer_prof.reports import breakdown
 from infer_prof.reports.schema import PHASES, Finding, Machine, ModelInfo, Notice, Phase, ReportData, Run
 
@@ -73,11 +73,12 @@ class Report:
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Report:
         """Reads a report that was saved as JSON or as a bundle, zipped or not."""
-        from infer_prof.reports import bundle, validation
+        from infer_prof.reports import bundle, bundle_files, limits, validation
 
         file, name = Path(path), str(path)
-        data = bundle.load(file) if bundle.is_bundle(file) else validation.parse_json(files.read_text(file), name)
-        return cls(validation.whole(data, name))
+        if bundle_files.is_bundle(file):
+            return cls(validation.whole(bundle.load(file), name))
+        return cls(validation.whole(validation.parse_json(limits.read_text(file), name), name))
 
     def __repr__(self) -> str:
         name = self.model["name"] if self.model else None

@@ -5,9 +5,10 @@ import json
 from typing import Any, NoReturn, cast
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from infer_prof.errors import InferProfError
-from infer_prof.reports import summary
+from infer_prof.reports import limits, summary
 from infer_prof.reports.schema import SCHEMA, ReportData
 
 _REMEDY = "Give a file that was written with -o FILE.json or -o FILE.zip."
@@ -20,6 +21,21 @@ FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 @functools.cache
 def _adapter() -> TypeAdapter[ReportData]:
     return TypeAdapter(ReportData)
+
+
+@functools.cache
+def _validator() -> SchemaValidator:
+    """Stops at a list's first fault. To name every fault of a long one could take all the memory."""
+
+    def impatient(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return list(map(impatient, schema))
+        if not isinstance(schema, dict):
+            return schema
+        copy = {key: impatient(value) for key, value in schema.items()}
+        return copy | {"fail_fast": True} if schema.get("type") in ("list", "dict") else copy
+
+    return SchemaValidator(impatient(_adapter().core_schema))
 
 
 def json_schema() -> dict[str, Any]:
@@ -39,15 +55,26 @@ def _finite(text: str) -> float:
     return value
 
 
+def _whole(text: str) -> int:
+    if len(text) > limits.MAX_DIGITS:
+        raise ValueError(f"{text[:20]}… has more than {limits.MAX_DIGITS} digits")
+    return int(text)
+
+
 def _refuse(text: str) -> NoReturn:
     raise ValueError(f"{text[:20]} is not a finite number")
 
 
 def parse_json(text: str | bytes, name: str) -> Any:
     try:
-        return json.loads(text, parse_constant=_refuse, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text, parse_constant=_refuse, parse_float=_finite, parse_int=_whole)
+        if not limits.is_too_deep(value):
+            return value
+    except ValueError as error:
         raise InferProfError(f"{name} is not JSON ({error}). {_REMEDY}") from None
+    except RecursionError:
+        pass
+    raise InferProfError(f"{name} nests deeper than {limits.MAX_DEPTH} levels, which no report does. {_REMEDY}")
 
 
 def check_schema_number(data: object, name: str) -> None:
@@ -65,7 +92,7 @@ def typed(data: Any, name: str) -> ReportData:
     if absent := sorted({*ReportData.__required_keys__, _SECTIONS.get(str(data.get("kind")), "kind")} - data.keys()):
         raise InferProfError(f"{name} is not a whole report: it lacks {', '.join(absent)}. {_REMEDY}")
     try:
-        _adapter().validate_python(data, strict=True)
+        _validator().validate_python(data, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -1,0 +1,63 @@
+"""Checks the arrays that a mask is given."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infer_prof.errors import InferProfError
+
+Ints = NDArray[np.int64]
+_INT64 = np.dtype(np.int64)
+
+
+def integers(name: str, values: Any) -> Ints:
+    """Contiguous int64. No float is rounded to get there."""
+    if type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray:
+        return values
+    try:
+        array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+    except (TypeError, ValueError, RuntimeError):
+        raise InferProfError(f"{name} must be an array of whole numbers, with rows of one length.") from None
+    if array.size and (array.dtype.kind not in "iu" or (array.dtype.kind == "u" and array.max() >= 2**63)):
+        raise InferProfError(f"{name} must hold whole numbers below 2^63, not {array.dtype} values.")
+    return np.array(array, np.int64, order="C")
+
+
+def per_row(name: str, values: Any, rows: int | None = None) -> Ints:
+    array = integers(name, values)
+    if array.ndim != 1 or (rows is not None and len(array) != rows):
+        wanted = "batch" if rows is None else rows
+        raise InferProfError(f"{name} must have the shape [{wanted}], one for each row, not {list(array.shape)}.")
+    return array
+
+
+def logits_of(logits: Any, vocab_size: int) -> NDArray[np.float32]:
+    """The caller's own memory, never a copy."""
+    array: NDArray[np.float32] = logits if isinstance(logits, np.ndarray) else _shared(logits)
+    if array.dtype != np.float32:
+        raise InferProfError(f"The logits must be float32, not {array.dtype}. Convert them first.")
+    if array.ndim != 2 or array.shape[1] != vocab_size:
+        remedy = "For one row, give logits[None]." if array.ndim == 1 else "Build the automaton with their vocab_size."
+        raise InferProfError(
+            f"The logits must have the shape [batch, {vocab_size}], not {list(array.shape)}. "
+            + (remedy if array.ndim < 3 else "Give those of the last position.")
+        )
+    return array
+
+
+def _shared(logits: Any) -> Any:
+    if not hasattr(logits, "numpy"):
+        raise InferProfError(
+            f"The logits must be a numpy array or a torch tensor on the CPU, not a {type(logits).__name__}."
+        )
+    try:
+        array = logits.numpy()
+        if logits.data_ptr() == array.ctypes.data or not array.size:
+            return array
+    except (TypeError, RuntimeError, AttributeError):
+        pass
+    raise InferProfError(
+        "Only a float32 torch tensor on the CPU that needs no gradient can be masked in place. For other types and "
+        "devices, use infer_prof.MaskLogitsProcessor."
+    )

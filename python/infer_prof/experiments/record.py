@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import Any, TypeAlias
 
 from infer_prof import _core
-from infer_prof.experiments import findings, hardware
+from infer_prof.experiments import findings, hardware, interrupts
 from infer_prof.reports import Interrupted, Report, privacy, summary
 from infer_prof.reports.schema import SCHEMA, ReportData
 
@@ -51,6 +51,7 @@ def warn(data: ReportData, code: str, message: str, run: int | None = None) -> N
         data["warnings"].append({"code": code, "message": message, "run": run})
 
 
+@interrupts.unbroken
 def finish(data: ReportData) -> Report:
     scrubbed = privacy.scrub(data)
     summary.summarise(scrubbed)

@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import cast
 
-from infer_prof.experiments import cautions, ceilings, record
+from infer_prof.experiments import cautions, ceilings, interrupts, record
 from infer_prof.experiments.harness import Harness
 from infer_prof.experiments.plan import Plan
+from infer_prof.experiments.tally import Tally
 from infer_prof.reports import Report, names, summary
 from infer_prof.reports.schema import ModelInfo, ReportData
 
@@ -20,21 +21,26 @@ def keeping_finished(data: ReportData) -> AbstractContextManager[None]:
     return record.keeping_finished(data, lambda: any(run["repeats"] for run in data["runs"]), finish)
 
 
+def _add_runs(data: ReportData, tallies: list[Tally]) -> None:
+    data["runs"] = [tally.to_run() for tally in tallies]
+    for index, tally in enumerate(tallies):
+        data["software"]["libraries"] |= data["runs"][index]["libraries"]
+        for code, message in tally.warnings().items():
+            record.warn(data, code, f"{names.title(data['runs'], index)}: {message}", index)
+    known = next((tally.facts.model for tally in tallies if tally.facts and tally.facts.model), None)
+    if data["model"] is None and known:
+        blank: ModelInfo = {"name": None, "architecture": None, "random_weights": False, "layers": []}
+        data["model"] = cast(ModelInfo, {**blank, **known})
+
+
 def collect(data: ReportData, harness: Harness) -> None:
     """Runs the harness and adds its runs. If bad input ended every one of them, there is nothing to report."""
     tallies = harness.tallies
     try:
         harness.run()
     finally:
-        data["runs"] = [tally.to_run() for tally in tallies]
-        for index, tally in enumerate(tallies):
-            data["software"]["libraries"] |= data["runs"][index]["libraries"]
-            for code, message in tally.warnings().items():
-                record.warn(data, code, f"{names.title(data['runs'], index)}: {message}", index)
-        known = next((tally.facts.model for tally in tallies if tally.facts and tally.facts.model), None)
-        if data["model"] is None and known:
-            blank: ModelInfo = {"name": None, "architecture": None, "random_weights": False, "layers": []}
-            data["model"] = cast(ModelInfo, {**blank, **known})
+        with interrupts.deferred():
+            _add_runs(data, tallies)
     if not any(tally.repeats for tally in tallies):
         errors = [tally.ended_by.bad_input if tally.ended_by else None for tally in tallies]
         if errors[0] is not None and all(errors):
@@ -42,6 +48,7 @@ def collect(data: ReportData, harness: Harness) -> None:
         data["status"] = "failed"
 
 
+@interrupts.unbroken
 def finish(data: ReportData) -> Report:
     summary.summarise(data)
     cautions.of_runs(data)

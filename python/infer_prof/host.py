@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 
-from infer_prof import _core
 from infer_prof.errors import InferProfError
 
 _ROOT = Path("/")
@@ -84,6 +83,8 @@ def _room_under_ulimits() -> Iterator[int]:
 
 def forced_isa() -> str | None:
     """The kernel set that `INFER_PROF_ISA` asks for."""
+    from infer_prof import _core  # Not at the top: a saved report opens without the engine.
+
     isa = os.environ.get("INFER_PROF_ISA", "").strip().lower()
     if isa and isa not in _core.kernel_sets():
         raise InferProfError(

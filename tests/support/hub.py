@@ -35,8 +35,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, self.path.partition("?")[0]
         hub.requests.append(path)
         is_listing = path.startswith("/api/models/")
-        owner, name, *rest = path.removeprefix("/api/models").lstrip("/").split("/", 4)
-        repo = f"{owner}/{name}"
+        kind = "datasets/" if path.startswith("/datasets/") else ""
+        owner, name, *rest = path.removeprefix("/api/models").lstrip("/").removeprefix(kind).split("/", 4)
+        repo = f"{kind}{owner}/{name}"
         if repo not in hub.repos:
             return self._send(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         revision = unquote(rest[1]) if len(rest) > 1 else "main"

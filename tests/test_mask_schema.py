@@ -87,18 +87,22 @@ def random_schema(rng, depth):
     return schema | {keyword: make() for keyword, make in extras.items() if rng.random() < 0.07}
 
 
+def document(rng):
+    joined = {rng.choice(["oneOf", "allOf"]): [random_schema(rng, 1), random_schema(rng, 1)]}
+    schema = joined if rng.random() < 0.3 else random_schema(rng, 2)
+    return schema | {"$defs": {"one": random_schema(rng, 1)}} | ({"$schema": DRAFT_7} if rng.random() < 0.15 else {})
+
+
 def test_random_schemas_are_refused_or_enforced():
     rng, enforced = random.Random(0), 0
     for _ in range(200):
-        schema = random_schema(rng, 2) | {"$defs": {"one": random_schema(rng, 1)}}
+        schema = document(rng)
         try:
             check_outputs(schema, 12)
             enforced += 1
         except InferProfError as error:
-            assert re.match(
-                r".*(can't enforce \S+ at \$|No value fits .*\$|too large|leads back to itself)", str(error)
-            )
-    assert enforced > 80
+            assert re.match(r".*(can't enforce \S+ at \$|No value fits .*\$|too large)", str(error))
+    assert enforced > 60
 
 
 def record(**properties):
@@ -207,6 +211,7 @@ def test_ranges_match_exactly_the_numbers_within_them():
         ({"if": {"type": "null"}, "then": False}, "if"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"oneOf": [record(a={"type": "null"}), record(b={"type": "null"})]}, "oneOf"),
+        ({"oneOf": [{"enum": [0, "a"]}, {"type": "integer"}]}, "oneOf"),
         ({"type": "object", "patternProperties": {"a": False}}, "patternProperties"),
         ({"type": "object", "propertyNames": {"maxLength": 1}}, "propertyNames"),
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
@@ -232,7 +237,8 @@ def test_what_cannot_be_enforced_is_refused_by_name_and_path(inner, keyword):
         ([1], r"malformed at \$"),
         (record(a={"type": "text"}), r"malformed at \$\.properties\.a\.type"),
         ({"$ref": "#/x", "x": {"minItems": "1"}}, r"malformed at \$\.x\.minItems"),
-        ({"enum": [1], "not": {"$ref": "other.json"}}, "not in the schema"),
+        ({"enum": [1], "$dynamicRef": "other.json"}, "not in the schema"),
+        ({"enum": [1], "not": {"$ref": "#"}}, "leads back to itself"),
         (record(a={"$ref": "#"}), "hold itself without end"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "minLength is above maxLength"),
         (False, "No value fits"),

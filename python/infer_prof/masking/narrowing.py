@@ -45,6 +45,7 @@ _ENFORCED = {
 
 
 def narrow(root: Subschema) -> Json:
+    subschemas.check_refs(root)
     try:
         result = _Narrower().value([root])
     except Impossible as error:
@@ -107,9 +108,8 @@ def _excludes(ours: Sequence[Subschema], theirs: Sequence[Subschema], *, is_inne
         )
     except Impossible:
         return True
-    for one, two in ((mine, other), (other, mine)):
-        if (values := subschemas.listed_values(one)) is not None:
-            return not any(all(part.accepts(value) for part in two) for value in values)
+    if (values := subschemas.listed_values([*mine, *other])) is not None:
+        return not any(all(part.may_accept(value) for part in (*mine, *other)) for value in values)
     shared = subschemas.allowed_types(mine) & subschemas.allowed_types(other)
     if not (is_inner or any(having(mine, keyword) for keyword in ("anyOf", "oneOf"))):
         shared &= _types_to_write(mine)
@@ -133,7 +133,8 @@ class _Narrower:
         self._count()
         where = parts[0].path if parts else "$"
         if (listed := subschemas.listed_values(parts)) is not None:
-            return scalars.matching(list(map(patterns.literal, listed)), f"no listed value is valid at {where}")
+            valid = [patterns.literal(value) for value in listed if all(part.accepts(value) for part in parts)]
+            return scalars.matching(valid, f"no listed value is valid at {where}")
         for keyword in ("anyOf", "oneOf"):
             for part in having(parts, keyword):
                 return self._choice(parts, part, keyword)

@@ -16,7 +16,7 @@ from infer_prof.errors import InferProfError
 from infer_prof.masking import narrowing, scalars
 from infer_prof.masking.subschemas import Subschema, check_form
 
-_TOO_DEEP = "The schema is nested too deeply for a mask, or a $ref leads back to itself. Flatten it."
+_TOO_DEEP = "The schema is nested too deeply for a mask. Flatten it."
 
 
 class Schema:

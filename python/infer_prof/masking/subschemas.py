@@ -19,6 +19,13 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _OLD_DRAFTS = (jsonschema.Draft4Validator, jsonschema.Draft6Validator, jsonschema.Draft7Validator)
 # Draft 4 has these as flags of minimum and maximum, so its validator doesn't list them.
 _FLAGS = ("exclusiveMinimum", "exclusiveMaximum")
+# The keywords that hold subschemas.
+_OF_THE_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
+_OF_ITS_PARTS = (
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+)
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 
 
 class Impossible(Exception):
@@ -64,6 +71,12 @@ class Subschema:
 
     def accepts(self, value: object) -> bool:
         return bool(self.validator.evolve(schema=self.schema).is_valid(value))
+
+    def may_accept(self, value: object) -> bool:
+        """By the keywords that are not settled, so it accepts at least what `accepts` does."""
+        left_out = {*self.settled, "unevaluatedItems", "unevaluatedProperties"}
+        own = {name: self.schema[name] for name in self.schema if name not in left_out} if self.keywords else True
+        return replace(self, schema=own).accepts(value)
 
     def refusal(self, keyword: str, reason: str = "", remedy: str = "Remove it, and check it afterwards") -> Exception:
         why = f": {reason}" if reason else ""
@@ -116,6 +129,32 @@ def check_form(validator: Any, schema: object, path: str) -> None:
         raise InferProfError(f"The schema is malformed at {where}: {error.message[:200]}. Mend it.") from None
 
 
+def check_refs(root: Subschema) -> None:
+    """Follows every $ref that a validator might, since one that leads back to itself would overflow its stack."""
+    waiting, done = [root], set()
+
+    def visit(part: Subschema) -> None:
+        if part.path in done or not isinstance(part.schema, dict):
+            return
+        if "$ref" in part.keywords:
+            visit(part.target())
+        for keys in _inner_keys(part.schema, _OF_THE_VALUE):
+            visit(part.at(*keys))
+        waiting.extend(replace(part.at(*keys), own_refs=()) for keys in _inner_keys(part.schema, _OF_ITS_PARTS))
+        done.add(part.path)
+
+    while waiting:
+        visit(waiting.pop())
+
+
+def _inner_keys(schema: dict[str, Any], keywords: Sequence[str]) -> Iterator[tuple[str | int, ...]]:
+    for keyword in keywords:
+        if isinstance(value := schema.get(keyword), list):
+            yield from ((keyword, index) for index in range(len(value)))
+        elif isinstance(value, dict):
+            yield from ((keyword, name) for name in value) if keyword in _BY_NAME else [(keyword,)]
+
+
 def flattened(parts: Sequence[Subschema]) -> Iterator[Subschema]:
     for part in parts:
         if part.schema is False:
@@ -145,9 +184,9 @@ def allowed_types(parts: Sequence[Subschema]) -> set[str]:
 
 
 def listed_values(parts: Sequence[Subschema]) -> list[Any] | None:
-    """All that the parts accept, if one of them has a const or an enum."""
+    """The first const or enum, if there is one."""
     lists = [*([value] for value in values_of(parts, "const")), *values_of(parts, "enum")]
-    return [value for value in lists[0] if all(part.accepts(value) for part in parts)] if lists else None
+    return lists[0] if lists else None
 
 
 def required(parts: Sequence[Subschema]) -> list[str]:

@@ -1,5 +1,6 @@
 """Builds contexts of an exact number of tokens, out of pieces that are tokenised one by one."""
 
+import bisect
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -66,10 +67,10 @@ class Haystack:
         budget = self.spare(len(start) + sum(map(len, hidden)), recent)
         pieces = fill(map(self.piece, words.sentences(self.rng)), budget)
         offsets = [offset for offset in itertools.accumulate(map(len, pieces), initial=0) if offset <= budget - recent]
+        midpoints = [(one + other) / 2 for one, other in itertools.pairwise(offsets)]
         depths = sorted(self.rng.fraction() if depth is None else depth for _ in needles)
         for needle, share in reversed(list(zip(hidden, depths, strict=True))):
-            distances = [abs(offset - share * (budget - recent)) for offset in offsets]
-            pieces.insert(distances.index(min(distances)), needle)
+            pieces.insert(bisect.bisect_left(midpoints, share * (budget - recent)), needle)
         return start + joined(pieces)
 
 

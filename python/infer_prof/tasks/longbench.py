@@ -85,7 +85,7 @@ class LongBench(QuestionTask):
         if not cut or limit < min(opening + 2, cut):
             raise InferProfError(
                 f"Record {record.id} of {self.task} has no room for its context beside {opening + len(question)} "
-                f"tokens of prompt and {data_set.new_tokens} of reply. Give a larger length, or a model that holds more."
+                f"tokens of prompt and {data_set.new_tokens} of reply. Raise length, or use a model that holds more."
             )
         if dropped := max(cut - limit, 0):
             head = opening + (limit - opening) // 2

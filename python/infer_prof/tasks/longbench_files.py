@@ -29,7 +29,7 @@ def read_records(given: str | None, task: str) -> list[Record]:
     name = f"{task}.jsonl"
     path = data.download(REPO, ARCHIVE) if given is None else data.locate(given, (name, f"data/{name}", ARCHIVE))
     where, text = _unzip(path, name) if path.suffix.lower() == ".zip" else (str(path), files.read_text(path))
-    records = []
+    records: list[Record] = []
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.split("\n"), 1):
         try:

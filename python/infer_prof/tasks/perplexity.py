@@ -1,6 +1,7 @@
 """Perplexity on disjoint spans of a text: Python's language reference, WikiText or a file."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,6 @@ from infer_prof.tasks.task import MAX_LENGTH, Task
 
 WIKITEXT_REPO = "Salesforce/wikitext"
 WIKITEXT_FILE = "wikitext-2-raw-v1/test-00000-of-00001.parquet"
-_MAX_CHARACTERS = 20_000_000  # Tokenising takes about a hundred bytes of memory for each.
 
 
 def _language_reference() -> str:
@@ -52,10 +52,7 @@ def _read_parquet(path: Path) -> str:
 
 
 def _read(path: Path) -> str:
-    text = _read_parquet(path) if path.suffix.lower() == ".parquet" else files.read_text(path).strip("\n")
-    if len(text) > _MAX_CHARACTERS:
-        raise InferProfError(f"{path} has {len(text):,} characters. Cut it to at most {_MAX_CHARACTERS:,}.")
-    return text
+    return _read_parquet(path) if path.suffix.lower() == ".parquet" else files.read_text(path).strip("\n")
 
 
 @functools.lru_cache(maxsize=4)
@@ -86,14 +83,16 @@ class Perplexity(Task):
         self._spans(prompter, seeds)
         super().check(prompter, seeds)
 
-    def _path(self) -> Path | None:
-        return None if self.data is None else data.locate(self.data, ())
+    def _load(self) -> tuple[str, str]:
+        """A name, and the text."""
+        if self.data is None:
+            return "pydoc_data.topics", _language_reference()
+        path = data.locate(self.data, ())
+        return path.name, _read(path)
 
     @functools.cached_property
     def _text(self) -> tuple[str, str]:
-        """Its name, and the text."""
-        path = self._path()
-        return (path.name, _read(path)) if path else ("pydoc_data.topics", _language_reference())
+        return self._load()
 
     def _spans(self, prompter: Prompter, seeds: Sequence[int]) -> range:
         """Where each span starts. BOS takes one place in the context."""
@@ -118,7 +117,15 @@ class Perplexity(Task):
 class WikiText(Perplexity):
     name = "wikitext"
 
-    def _path(self) -> Path:
+    def _load(self) -> tuple[str, str]:
         if self.data is None:
-            return data.download(WIKITEXT_REPO, WIKITEXT_FILE)
-        return data.locate(self.data, (WIKITEXT_FILE, Path(WIKITEXT_FILE).name, "wiki.test.raw"))
+            path = data.download(WIKITEXT_REPO, WIKITEXT_FILE)
+        else:
+            path = data.locate(self.data, (WIKITEXT_FILE, Path(WIKITEXT_FILE).name, "wiki.test.raw"))
+        text = _read(path)
+        if not re.search(r"^ ?= .+ = ?$", text, re.MULTILINE):
+            raise InferProfError(
+                f'{path} has no heading such as " = Title = ", so it is not WikiText. '
+                "The task perplexity takes any text."
+            )
+        return path.name, text

@@ -1,5 +1,6 @@
 """Tasks that ask for the code that goes with a key: RULER's four needle tasks, and SCBench's two modes."""
 
+import bisect
 import itertools
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from infer_prof.tasks import words
 from infer_prof.tasks.haystack import RECENT_TOKENS, GeneratedTask, Haystack, fill, joined
 from infer_prof.tasks.rng import Rng
 from infer_prof.tasks.sample import Sample, Turn
+from infer_prof.tasks.task import MAX_LENGTH
 
 _INTRO = "Remember the codes in this text:"
 _NEEDLES = 4
@@ -50,26 +52,6 @@ class _Retrieval(GeneratedTask):
     def _among_prose(self, haystack: Haystack, facts: list[_Fact]) -> list[int]:
         return haystack.hide(_INTRO, [str(fact) for fact in haystack.rng.shuffled(facts)])
 
-    def _among_facts(self, haystack: Haystack, count: int) -> tuple[list[int], list[_Fact]]:
-        """A context of nothing but facts, and `count` of them from before its newest tokens."""
-        start, facts = haystack.prompter.start(_INTRO), {}
-
-        def pieces() -> Iterator[list[int]]:
-            for fact in self._facts(haystack.rng):
-                piece = haystack.piece(str(fact))
-                facts[tuple(piece)] = fact
-                yield piece
-
-        budget = haystack.spare(len(start), RECENT_TOKENS)
-        chosen = fill(pieces(), budget)
-        # Short keys are drawn first. The last piece may be cut, so it stays last.
-        chosen[:-1] = haystack.rng.shuffled(chosen[:-1])
-        ends = itertools.accumulate(map(len, chosen))
-        older = [facts[tuple(piece)] for piece, end in zip(chosen, ends, strict=True) if end <= budget - RECENT_TOKENS]
-        if len(older) < count:
-            haystack.spare(haystack.length, (count - len(older)) * max(map(len, facts)))
-        return start + joined(chosen), haystack.rng.shuffled(older)[:count]
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Ruler(_Retrieval):
@@ -102,11 +84,29 @@ class MultiKey(_Ruler):
 
     def _generate(self, haystack: Haystack) -> Sample:
         if self.filler == "needles":
-            context, facts = self._among_facts(haystack, 1)
+            context, fact = self._among_facts(haystack)
         else:
             facts = self._needles(haystack.rng)
-            context = self._among_prose(haystack, facts)
-        return self._ask(haystack, context, facts[0].question, facts[0].opening, facts[:1])
+            context, fact = self._among_prose(haystack, facts), facts[0]
+        return self._ask(haystack, context, fact.question, fact.opening, [fact])
+
+    def _among_facts(self, haystack: Haystack) -> tuple[list[int], _Fact]:
+        """A context of nothing but facts, and one of them from before its newest tokens."""
+        start, facts = haystack.prompter.start(_INTRO), {}
+
+        def pieces() -> Iterator[list[int]]:
+            for fact in self._facts(haystack.rng):
+                piece = haystack.piece(str(fact))
+                facts[tuple(piece)] = fact
+                yield piece
+
+        budget = haystack.spare(len(start), RECENT_TOKENS)
+        chosen = fill(pieces(), budget)
+        haystack.spare(len(start), RECENT_TOKENS + max(map(len, facts)))
+        # Short keys are drawn first. The last piece may be cut, so it stays last.
+        chosen[:-1] = haystack.rng.shuffled(chosen[:-1])
+        older = bisect.bisect_right(list(itertools.accumulate(map(len, chosen))), budget - RECENT_TOKENS)
+        return start + joined(chosen), facts[tuple(haystack.rng.choice(chosen[:older]))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,10 +136,14 @@ class MultiQuery(_Ruler):
 class _SharedContext(_Retrieval):
     keeps_history: ClassVar[bool]
     turns: int = 4
+    facts: int | None = None
+    """Without it, one for each 64 tokens. A small model confuses their digits where there is no prose between them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         whole(f"{self.name} turns", self.turns, 2, 1000)
+        if self.facts is not None:
+            whole(f"{self.name} facts", self.facts, self.turns, MAX_LENGTH // 64)
         if self.question == "inside":
             raise InferProfError(
                 f"{self.name} compresses its context before any question is known. Leave out question=inside."
@@ -147,8 +151,9 @@ class _SharedContext(_Retrieval):
 
     def _generate(self, haystack: Haystack) -> Sample:
         prompter, turns = haystack.prompter, list[Turn]()
-        context, facts = self._among_facts(haystack, self.turns)
-        for fact in facts:
+        facts = list(itertools.islice(self._facts(haystack.rng), self.facts or max(self.length // 64, self.turns)))
+        context = self._among_prose(haystack, facts)
+        for fact in haystack.rng.shuffled(facts)[: self.turns]:
             lead = prompter.next_message if self.keeps_history and turns else "\n\n"
             gold = haystack.piece(f"{fact.code}.") if self.keeps_history else []
             turns.append(Turn(prompter.ask(lead + fact.question, fact.opening), [fact.code], 20, gold))

@@ -1,4 +1,4 @@
-//! Times every component at the shapes of Gemma 4 E2B, on random weights: `cargo bench`.
+//! Times every component at the shapes of Gemma 4 E2B, on random weights: `cargo bench --bench components`.
 //!
 //! A name is `type/parts/PART` for a part alone on one token, or `type/PHASE/COMPONENT` for a component's laps in a
 //! real pass. Criterion's filter picks among them, as in `cargo bench -- q8_0/decode`.
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, criterion_group, criterion_main, measurement::WallTime};
 use infer_prof_core::Spec;
-use infer_prof_core::decode::{Decoder, Sampling};
+use infer_prof_core::decode::{Decoder, Settings};
 use infer_prof_core::kernels::Isa;
 use infer_prof_core::model::parts::{Part, Rig};
 use infer_prof_core::model::{Model, Origin, Source, Workspace};
@@ -64,7 +64,7 @@ fn lap_time(model: &Model, space: &mut Workspace, decoder: Option<&mut Decoder>,
 
 fn prefilled(model: &Model, space: &mut Workspace, tokens: usize, watch: &mut Stopwatch) -> Decoder {
     let prompt = (0..tokens).map(|_| fastrand::u32(..model.spec.vocab_size as u32)).collect();
-    let mut decoder = Decoder::new(model, 1, Sampling::GREEDY).unwrap();
+    let mut decoder = Decoder::new(model, Settings::default()).unwrap();
     decoder.prefill(model, space, &[prompt], watch).unwrap();
     decoder
 }
@@ -91,7 +91,7 @@ fn components(criterion: &mut Criterion) {
         for (phase, component) in
             ["prefill", "decode"].into_iter().flat_map(|phase| Component::ALL.map(|each| (phase, each)))
         {
-            if component == Component::MoeRouter {
+            if matches!(component, Component::MoeRouter | Component::Mask | Component::Draft) {
                 continue;
             }
             group.bench_function(format!("{phase}/{}", component.name()), |bencher| {

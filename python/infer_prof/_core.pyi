@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
+_Ints: TypeAlias = NDArray[np.int64]
+_Search: TypeAlias = Literal["plain", "simd", "index"]
 _Kind: TypeAlias = Literal["f32", "bf16", "int8", "int6"]
 
 VERSION: str
@@ -51,6 +53,34 @@ class Part(Work):
     working_set_bytes: int
     """Distinct bytes touched before any is touched again: a part cycles through every layer of the same shape."""
     threads: int
+
+@type_check_only
+class KvLayer(TypedDict):
+    """One layer that owns a cache. Counts of entries are for one KV head."""
+
+    layer: int
+    window: int | None
+    """None for full attention."""
+    heads: int
+    head_dim: int
+    entries: dict[int, int]
+    """By bits a value: 16, 8, 4 or 2. A sliding layer counts what its window holds."""
+    bytes: int
+    """All that is allocated, unused capacity included. The layers add up to `kv_bytes`."""
+    auxiliary_bytes: int
+    """The part of `bytes` in scales, minima, positions, kept queries and the lists of blocks."""
+    requantisations: int
+    """Maintenance points at which a block went down to fewer bits."""
+
+@type_check_only
+class DraftCounts(TypedDict):
+    """Of `Decoder.step` calls, so without the token that `prefill` picks."""
+
+    passes: int
+    passes_with_draft: int
+    drafted: int
+    accepted: int
+    emitted: int
 
 @final
 class Checkpoint:
@@ -104,11 +134,32 @@ class Engine:
     @property
     def fused(self) -> dict[str, str]:
         """Component -> the component that it is timed in."""
-    def session(self) -> Session: ...
+    def session(self, kv: str | None = None, *, observe: int = 0) -> Session:
+        """`kv` is `Policy.to_json()`, and compresses as the first feed returns.
+
+        Without it, the session keeps the queries of its last `observe` tokens, for a later `compress`.
+        """
     def decoder(
-        self, batch: int = 1, *, temperature: float = 0.0, top_k: int = 0, top_p: float = 1.0, seed: int = 0
+        self,
+        batch: int = 1,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        kv: str | None = None,
+        new_tokens: int | None = None,
+        stop_ids: Sequence[int] = ...,
+        mask: Automaton | None = None,
+        budgeted: bool = True,
+        draft: tuple[int, int, bool] | None = None,
     ) -> Decoder:
-        """Temperature 0 is greedy; top_k 0 and top_p 1 switch those filters off."""
+        """Temperature 0 is greedy; top_k 0 and top_p 1 switch those filters off. `kv` compresses as `prefill` ends.
+
+        `new_tokens` and `stop_ids` decide `Decoder.done`. They, `mask` and `draft` need a batch of 1. The mask's budget
+        is `new_tokens`; without `budgeted` it only keeps the output a valid prefix. `draft` is the longest n-gram, the
+        longest draft, and whether to shorten drafts by their acceptance and cost.
+        """
     def parts(self, depth: int, repeat: int) -> list[Part]:
         """Times each part that the model has, alone, on one token with `depth` tokens in the cache."""
 
@@ -123,6 +174,18 @@ class Session:
     def feed_states(self, ids: Sequence[int]) -> tuple[_Floats, _Floats]:
         """The residual stream [layers + 1, len(ids), hidden], after the embedding and after each layer (before the
         final norm), and the logits of `feed_all`."""
+    def fork(self) -> Session:
+        """A copy with a cache of its own."""
+    def compress(self, kv: str) -> None:
+        """Takes all that was fed as the context, compresses it, and keeps the policy for later feeds. Only once.
+
+        From then on, a policy with maintenance points gives the same bits whatever the size of the feeds. Any other
+        does so with `chunk` up to 16.
+        """
+    def kv_layers(self) -> list[KvLayer]: ...
+    def kv_entries(self, layer: int) -> tuple[NDArray[np.uint32], NDArray[np.uint8], _Floats, _Floats]:
+        """What an owning layer holds, by position: positions and bits [heads, entries], then keys and values
+        [heads, entries, head_dim], as attention reads them."""
     @property
     def position(self) -> int: ...
     @property
@@ -130,7 +193,7 @@ class Session:
 
 @final
 class Decoder:
-    """The decode loop over a batch of sequences. It knows no stop tokens: the caller ends it."""
+    """The decode loop over a batch of sequences. The caller steps until it has enough, or until `done`."""
 
     record: bool
     """Whether calls record laps. Off at first."""
@@ -139,13 +202,101 @@ class Decoder:
     def prefill(self, prompts: Sequence[Sequence[int]]) -> list[int]:
         """Feeds one list of ids to each sequence, and picks each one's first new token."""
     def step(self) -> list[int]:
-        """Feeds the tokens last picked, all in one pass, and picks the next ones."""
+        """Feeds the tokens last picked, all in one pass, and picks the next: one a sequence, or with a draft, one or
+        more for the only sequence. A mask that allows nothing from the start makes `prefill` return none."""
+    @property
+    def done(self) -> bool:
+        """A stop id was picked, `new_tokens` are there, or the mask allows nothing more."""
+    @property
+    def complete(self) -> bool | None:
+        """Whether the mask's automaton is at a goal. None without a mask."""
+    @property
+    def draft_counts(self) -> DraftCounts: ...
     def logits(self) -> _Floats:
         """The logits [batch, vocab] that the last tokens were picked from."""
     def take_laps(self) -> list[list[Lap]]:
         """One list for each call recorded since the last `take_laps`. A (layer, component) can occur many times."""
     @property
     def kv_bytes(self) -> int: ...
+
+@final
+class Automaton:
+    """A token automaton with each state's distance to a goal. The start is 0, and no state has two edges on a token.
+
+    Batch arguments are C-contiguous. An id among `stop_ids` is allowed exactly at a goal, unless the automaton has an
+    edge on it, which makes it an ordinary token. `remaining` includes the token being chosen. A row that can't reach
+    a goal within it is allowed nothing.
+    """
+
+    def __new__(cls, transitions: _Ints, goals: Sequence[int], vocab_size: int) -> Automaton:
+        """`transitions` is [n, 3] of (state, token, next)."""
+    @staticmethod
+    def from_regex(regex: str, tokens: Sequence[bytes], vocab_size: int) -> Automaton:
+        """`tokens[id]` is what the id decodes to, or empty for one that is never allowed. The whole output matches."""
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def states(self) -> int: ...
+    @property
+    def edges(self) -> int:
+        """Those from which a goal can be reached. The others are dropped."""
+    @property
+    def bytes(self) -> int:
+        """Without the cache of masks."""
+    @property
+    def cache_bytes(self) -> int: ...
+    def clear_cache(self) -> None: ...
+    def distances(self) -> _Ints:
+        """[states]: the fewest tokens to a goal, or -1."""
+    def check_budget(self, budget: int) -> None:
+        """Raises, naming the smallest budget, if the start is further from a goal."""
+    def apply(self, logits: _Floats, states: _Ints, remaining: _Ints, stop_ids: Sequence[int]) -> None:
+        """Sets what is not allowed to -inf, on one thread. `logits` is [batch, vocab_size]."""
+    def argmax(self, logits: _Floats, states: _Ints, remaining: _Ints, stop_ids: Sequence[int]) -> _Ints:
+        """Each row's best allowed token, or -1 where none is allowed. Writes nothing."""
+    def look_up(self, states: _Ints, remaining: _Ints) -> _Ints:
+        """Only finds or builds each row's mask, and returns its key: rows with one key are allowed the same."""
+    def allowed(self, states: _Ints, remaining: _Ints, stop_ids: Sequence[int]) -> NDArray[np.uint8]:
+        """[batch, ceil(vocab_size / 8)], for `numpy.unpackbits(bitorder="little")`."""
+    def advance(self, states: _Ints, tokens: _Ints, remaining: _Ints) -> _Ints:
+        """The next states. A token that is no allowed edge, such as a stop id, is an error."""
+
+@final
+class NgramBatch:
+    """Rows to draft for. `caps` is each row's longest draft, and `reserved` the tokens that it has in the step before
+    any draft: 1 when decoding, 0 when finished, its chunk when prefilling."""
+
+    def __new__(
+        cls,
+        prompts: Sequence[NDArray[np.uint32]],
+        generated: Sequence[NDArray[np.uint32]],
+        max_ngram: int,
+        caps: Sequence[int],
+        reserved: Sequence[int],
+    ) -> NgramBatch: ...
+    def draft(self, search: _Search, budget: int | None) -> list[list[int]]:
+        """Rows that the budget leaves nothing for are not searched. "index" builds the index if there is none."""
+    def build_index(self) -> float:
+        """Builds it anew, and returns the seconds that took."""
+    @property
+    def index_bytes(self) -> int: ...
+    def time(self, search: _Search, budget: int | None, repeat: int) -> list[float]:
+        """Seconds for `draft`, by Rust's clock. For "index" that includes entering each row's last token."""
+    def time_appending(self, search: _Search, budget: int | None, tokens: NDArray[np.uint32]) -> list[float]:
+        """Seconds for each step of `tokens` [steps, batch]: append one to each row for good, and draft."""
+
+def kv_policies() -> str:
+    """JSON: a list of `{name: {option: default}}`."""
+
+def check_kv_policy(kv: str) -> int:
+    """Raises for an option out of range. Returns the number of the context's last queries that the policy needs."""
+
+def heap_bytes() -> tuple[int, int]:
+    """What the engine's allocator has handed out, now and at most since `reset_heap_peak`. Weights are not in it."""
+
+def reset_heap_peak() -> None: ...
+def write_bandwidth(working_set_bytes: int, repeat: int) -> list[float]:
+    """Bytes a second, `repeat` samples, while one thread fills that many bytes over and over, through the caches."""
 
 def kernel_sets() -> list[str]:
     """The kernel sets that this CPU can run, best first."""

@@ -1,21 +1,26 @@
 """A model loaded into the native engine."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infer_prof import _core, host
+from infer_prof import _core, host, kv_policy, ngram
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
 from infer_prof.options import unknown, whole
 from infer_prof.reports.schema import ModelInfo
+
+if TYPE_CHECKING:
+    from infer_prof.masking import Automaton
 
 MAX_THREADS = 1024
 MAX_SEED = 2**64 - 1
@@ -41,6 +46,19 @@ def _prompt(ids: Iterable[int], spec: Spec, other_tokens: int) -> list[int]:
             "Use a shorter prompt or fewer new tokens."
         )
     return prompt
+
+
+def _policy_json(kv: str | None) -> str | None:
+    return None if kv is None else kv_policy.parse(kv).to_json()
+
+
+def _automaton(mask: Automaton | None) -> _core.Automaton | None:
+    core = getattr(mask, "_core", None)
+    if mask is not None and not isinstance(core, _core.Automaton):
+        raise InferProfError(
+            f"mask must be an Automaton, not {type(mask).__name__}. Automaton.from_regex and from_schema make one."
+        )
+    return core
 
 
 class Session:
@@ -117,9 +135,9 @@ class Model:
             raise ModelError(f"{self.name} has no chat template. Write the prompt out and use encode().")
         return tokenizer.encode(render_chat(template, turns, tokenizer.named_tokens))
 
-    def session(self) -> Session:
-        """A sequence with an empty KV cache."""
-        return Session(self._engine.session(), self._spec)
+    def session(self, kv: str | None = None) -> Session:
+        """A sequence with an empty KV cache. Its first feed is the context, which the policy `kv` then compresses."""
+        return Session(self._engine.session(_policy_json(kv)), self._spec)
 
     def generate(
         self,
@@ -131,11 +149,17 @@ class Model:
         top_p: float = 1.0,
         seed: int = 0,
         stop_ids: Iterable[int] | None = None,
+        kv: str | None = None,
+        mask: Automaton | None = None,
+        draft: str | None = None,
     ) -> list[int]:
         """Up to `new_tokens` ids that follow `ids`: greedy at temperature 0, and otherwise sampled by `seed`.
 
         `top_k` 0 and `top_p` 1 filter nothing. The result ends early with the first of `stop_ids`, which are the
         model's own unless given; pass `()` never to stop.
+
+        `kv` is a policy that compresses the prompt's cache. With a `mask`, the output reaches one of its goals within
+        `new_tokens`. `draft="ngram"` gives the same greedy output, sooner where it repeats earlier text.
         """
         new_tokens = whole("new_tokens", new_tokens, 0, self._spec.context_length)
         # The last new token is never fed, so it takes no place in the context.
@@ -146,15 +170,21 @@ class Model:
             )
         if not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
             raise InferProfError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
-        stops = self._source.stop_ids if stop_ids is None else frozenset(_token_ids(stop_ids, self.vocab_size))
+        automaton = _automaton(mask)
+        own_stops = [*self._source.stop_ids, *(mask.stop_ids if mask else ())]
         decoder = self._engine.decoder(
             temperature=temperature,
             top_k=whole("top_k", top_k, 0, 2**31),
             top_p=top_p,
             seed=whole("seed", seed, 0, MAX_SEED),
+            kv=_policy_json(kv),
+            new_tokens=new_tokens,
+            stop_ids=own_stops if stop_ids is None else _token_ids(stop_ids, self.vocab_size),
+            mask=automaton,
+            draft=None if draft is None else ngram.parse_draft(draft),
         )
-        generated = decoder.prefill([prompt]) if new_tokens else []
-        while len(generated) < new_tokens and generated[-1] not in stops:
+        generated = [] if decoder.done else decoder.prefill([prompt])
+        while not decoder.done:
             generated += decoder.step()
         return generated
 

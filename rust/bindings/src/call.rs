@@ -1,7 +1,6 @@
 //! Calling into the core: without the GIL, open to Ctrl-C, and with its errors as Python's.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use infer_prof_core::kernels::Isa;
 use infer_prof_core::timing::{Lap, Stopwatch};
 use infer_prof_core::{Error, Result};
 use pyo3::exceptions::PyKeyboardInterrupt;
@@ -39,8 +38,31 @@ pub fn watched<T: Send>(
     result.map_err(|error| signal.unwrap_or_else(|| raise(error)))
 }
 
-/// Only call this without the GIL: the holder of a lock may be waiting for it, to look for signals.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    // What the locks guard is scratch, or marks itself as broken.
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn refuse<T>(message: String) -> PyResult<T> {
+    Err(raise(Error::Input(message)))
+}
+
+/// The kernel set that `INFER_PROF_ISA` names, or the best.
+pub fn forced_isa() -> Result<Isa> {
+    let name = std::env::var("INFER_PROF_ISA").unwrap_or_default().trim().to_lowercase();
+    Isa::select(Some(name.as_str()).filter(|name| !name.is_empty()))
+}
+
+/// Token ids. One that no vocabulary holds is the user's mistake, and not an `OverflowError`.
+#[derive(Default)]
+pub struct Ids(pub Vec<u32>);
+
+impl Ids {
+    pub fn narrow(ids: &[i64]) -> PyResult<Self> {
+        let outside = |id| format!("The token id {id} is outside the model's vocabulary. Use ids from `encode`.");
+        ids.iter().map(|&id| u32::try_from(id).or_else(|_| refuse(outside(id)))).collect::<PyResult<_>>().map(Self)
+    }
+}
+
+impl FromPyObject<'_, '_> for Ids {
+    type Error = PyErr;
+
+    fn extract(ids: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Self::narrow(&ids.extract::<Vec<i64>>()?)
+    }
 }

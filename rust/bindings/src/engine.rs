@@ -1,10 +1,12 @@
 //! A loaded model with its threads.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use infer_prof_core::decode::Sampling;
+use infer_prof_core::cache::Policy;
+use infer_prof_core::decode::draft::Drafting;
+use infer_prof_core::decode::{Sampling, Settings};
 use infer_prof_core::kernels::Isa;
 use infer_prof_core::model::{Model, Origin, Source, Workspace, parts};
 use infer_prof_core::pool::Pool;
@@ -14,10 +16,13 @@ use infer_prof_core::{Error, Result, Spec};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::call::{lock, raise, watched};
+use crate::call::{Ids, raise, watched};
 use crate::checkpoint::Checkpoint;
-use crate::decode::{Decoder, Session};
+use crate::decoder::Decoder;
+use crate::mask::Automaton;
 use crate::records;
+use crate::session::Session;
+use crate::turns::Turns;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
@@ -25,8 +30,19 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 pub struct Engine {
     pub model: Model,
     isa: Isa,
-    /// Calls from several Python threads take turns.
-    space: Mutex<Workspace>,
+    /// Only locked under the GIL, and so never while the process forks.
+    crew: Mutex<Crew>,
+}
+
+struct Crew {
+    threads: usize,
+    space: Arc<Turns<Workspace>>,
+}
+
+impl Crew {
+    fn new(isa: Isa, threads: usize) -> Result<Self> {
+        Ok(Self { threads, space: Arc::new(Turns::new(Workspace::new(isa, threads)?)) })
+    }
 }
 
 fn source<'a>(
@@ -44,6 +60,10 @@ fn source<'a>(
 }
 
 impl Engine {
+    fn crew(&self, _: Python) -> MutexGuard<'_, Crew> {
+        self.crew.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Runs `work` without the GIL, once it is this caller's turn.
     pub fn run<T: Send>(
         &self,
@@ -51,8 +71,16 @@ impl Engine {
         laps: Option<&mut Vec<Lap>>,
         work: impl FnOnce(&Model, &mut Workspace, &mut Stopwatch) -> Result<T> + Send,
     ) -> PyResult<T> {
+        let space = {
+            let mut crew = self.crew(py);
+            // A forked child has none of its parent's threads.
+            if crew.space.is_inherited() {
+                *crew = Crew::new(self.isa, crew.threads).map_err(raise)?;
+            }
+            crew.space.clone()
+        };
         watched(py, laps, |watch| {
-            let mut space = lock(&self.space);
+            let mut space = space.wait()?;
             watch.skip();
             work(&self.model, &mut space, watch)
         })
@@ -86,10 +114,9 @@ impl Engine {
         };
         let engine = py.detach(|| {
             let (spec, isa) = (Spec::from_json(spec)?, Isa::select(isa)?);
-            let space = Workspace::new(isa, threads)?;
-            let model =
-                Model::load(&spec, source(checkpoint, weights, random_type, seed)?, &space.cpu.pool, &mut tell)?;
-            Ok(Self { model, isa, space: Mutex::new(space) })
+            let (crew, source) = (Crew::new(isa, threads)?, source(checkpoint, weights, random_type, seed)?);
+            let model = Model::load(&spec, source, &crew.space.wait()?.cpu.pool, &mut tell)?;
+            Ok(Self { model, isa, crew: Mutex::new(crew) })
         });
         engine.map_err(|error| stopped.unwrap_or_else(|| raise(error)))
     }
@@ -113,8 +140,8 @@ impl Engine {
     }
 
     #[getter]
-    fn threads(&self, py: Python) -> PyResult<usize> {
-        self.run(py, None, |_, space, _| Ok(space.cpu.pool.threads()))
+    fn threads(&self, py: Python) -> usize {
+        self.crew(py).threads
     }
 
     #[setter]
@@ -124,7 +151,9 @@ impl Engine {
                 space.cpu.pool = Pool::new(threads)?;
             }
             Ok(())
-        })
+        })?;
+        self.crew(py).threads = threads;
+        Ok(())
     }
 
     #[getter]
@@ -142,11 +171,16 @@ impl Engine {
         FUSED.into_iter().map(|(component, into)| (component, into.name())).collect()
     }
 
-    fn session(this: Py<Self>) -> PyResult<Session> {
-        Session::new(this).map_err(raise)
+    #[pyo3(signature = (kv=None, *, observe=0))]
+    fn session(this: Py<Self>, kv: Option<&str>, observe: usize) -> PyResult<Session> {
+        Session::new(this, kv, observe).map_err(raise)
     }
 
-    #[pyo3(signature = (batch=1, *, temperature=0.0, top_k=0, top_p=1.0, seed=0))]
+    #[pyo3(signature = (
+        batch=1, *, temperature=0.0, top_k=0, top_p=1.0, seed=0, kv=None, new_tokens=None, stop_ids=Ids::default(),
+        mask=None, budgeted=true, draft=None
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn decoder(
         this: Py<Self>,
         batch: usize,
@@ -154,13 +188,29 @@ impl Engine {
         top_k: usize,
         top_p: f32,
         seed: u64,
+        kv: Option<&str>,
+        new_tokens: Option<usize>,
+        stop_ids: Ids,
+        mask: Option<&Automaton>,
+        budgeted: bool,
+        draft: Option<(usize, usize, bool)>,
     ) -> PyResult<Decoder> {
-        Decoder::new(this, batch, Sampling { temperature, top_k, top_p, seed }).map_err(raise)
+        let settings = Settings {
+            batch,
+            sampling: Sampling { temperature, top_k, top_p, seed },
+            kv: kv.map(Policy::from_json).transpose().map_err(raise)?,
+            new_tokens,
+            stops: stop_ids.0,
+            mask: mask.map(|mask| mask.inner.clone()),
+            budgeted,
+            draft: draft.map(|(max_ngram, max_draft, adaptive)| Drafting { max_ngram, max_draft, adaptive }),
+        };
+        Decoder::new(this, settings).map_err(raise)
     }
 
     fn parts<'py>(&self, py: Python<'py>, depth: usize, repeat: usize) -> PyResult<Vec<Bound<'py, PyDict>>> {
         let timed = self.run(py, None, |model, space, watch| parts::time(model, space, depth, repeat, watch))?;
-        let threads = self.threads(py)?;
+        let threads = self.threads(py);
         timed.into_iter().map(|part| records::part(py, part, threads)).collect()
     }
 }

@@ -2,21 +2,34 @@
 
 mod call;
 mod checkpoint;
-mod decode;
+mod decoder;
+mod draft;
 mod engine;
+mod heap;
 mod machine;
+mod mask;
 mod records;
+mod session;
+mod turns;
 
 #[pyo3::pymodule]
 mod _core {
     #[pymodule_export]
     use crate::checkpoint::Checkpoint;
     #[pymodule_export]
-    use crate::decode::{Decoder, Session};
+    use crate::decoder::Decoder;
+    #[pymodule_export]
+    use crate::draft::NgramBatch;
     #[pymodule_export]
     use crate::engine::Engine;
     #[pymodule_export]
-    use crate::machine::{kernel_sets, lap_seconds, peak_flops, read_bandwidth};
+    use crate::heap::{heap_bytes, reset_heap_peak};
+    #[pymodule_export]
+    use crate::machine::{kernel_sets, lap_seconds, peak_flops, read_bandwidth, write_bandwidth};
+    #[pymodule_export]
+    use crate::mask::Automaton;
+    #[pymodule_export]
+    use crate::session::{Session, check_kv_policy, kv_policies};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -7,7 +7,7 @@ use infer_prof_core::pool::Pool;
 use infer_prof_core::{ceilings, timing};
 use pyo3::prelude::*;
 
-use crate::call::watched;
+use crate::call::{forced_isa, watched};
 
 #[pyfunction]
 pub fn kernel_sets() -> Vec<&'static str> {
@@ -39,6 +39,11 @@ pub fn peak_flops(
     let peaks =
         watched(py, None, |watch| ceilings::peak_flops(Isa::select(isa)?, &Pool::new(threads)?, repeat, watch))?;
     Ok(peaks.into_iter().map(|(kind, samples)| (kind.name(), samples)).collect())
+}
+
+#[pyfunction]
+pub fn write_bandwidth(py: Python, working_set_bytes: usize, repeat: usize) -> PyResult<Vec<f64>> {
+    watched(py, None, |watch| ceilings::write_bandwidth(forced_isa()?, working_set_bytes, repeat, watch))
 }
 
 #[pyfunction]

@@ -1,7 +1,9 @@
 //! Measurements as dictionaries.
 
+use infer_prof_core::cache::Holding;
 use infer_prof_core::cost::Cost;
 use infer_prof_core::model::parts::Timed;
+use infer_prof_core::model::spec::LayerSpec;
 use infer_prof_core::timing::Lap;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -23,6 +25,19 @@ pub fn lap<'py>(py: Python<'py>, lap: &Lap) -> PyResult<Bound<'py, PyDict>> {
     record.set_item(intern!(py, "rows"), lap.rows)?;
     record.set_item(intern!(py, "start_s"), lap.start.as_secs_f64())?;
     record.set_item(intern!(py, "seconds"), (lap.end - lap.start).as_secs_f64())?;
+    Ok(record)
+}
+
+pub fn kv_layer<'py>(py: Python<'py>, index: usize, spec: &LayerSpec, held: Holding) -> PyResult<Bound<'py, PyDict>> {
+    let record = PyDict::new(py);
+    record.set_item("layer", index)?;
+    record.set_item("window", spec.window)?;
+    record.set_item("heads", spec.kv_heads)?;
+    record.set_item("head_dim", spec.head_dim)?;
+    record.set_item("entries", held.entries_by_bits)?;
+    record.set_item("bytes", held.bytes)?;
+    record.set_item("auxiliary_bytes", held.auxiliary_bytes)?;
+    record.set_item("requantisations", held.requantisations)?;
     Ok(record)
 }
 

@@ -1,6 +1,7 @@
 //! What the machine can do, measured with the engine's own threads, pages and instructions.
 
 use std::hint::black_box;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::cost::Kind;
@@ -40,6 +41,22 @@ pub fn read_bandwidth(isa: Isa, pool: &Pool, bytes: usize, repeat: usize, watch:
         })
     });
     (0..repeat).map(|_| watch.poll().map(|()| rates.iter_mut().map(|rate| rate()).fold(0.0, f64::max))).collect()
+}
+
+/// Bytes a second while one thread fills `bytes` over and over with ordinary stores, which go through the caches.
+pub fn write_bandwidth(isa: Isa, bytes: usize, repeat: usize, watch: &mut Stopwatch) -> Result<Vec<f64>> {
+    let bytes = bytes.max(1).next_multiple_of(size_of::<Line>());
+    let (region, pool) = (Mutex::new(Arena::new(bytes)?.take(bytes)), Pool::new(1)?);
+    let mut rate = rate(&pool, |_, rounds| {
+        let mut region = region.lock().expect("filling does not panic");
+        for _ in 0..rounds {
+            probe::write(isa, black_box(bytemuck::cast_slice_mut(&mut region)));
+        }
+        rounds * bytes
+    });
+    // The first round takes the page faults.
+    rate();
+    (0..repeat).map(|_| watch.poll().map(|()| rate())).collect()
 }
 
 /// Operations a second for each kind of instruction that the kernel set uses.

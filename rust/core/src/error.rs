@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,13 +26,20 @@ pub enum Error {
     #[error("The system refused {bytes} bytes of memory. Close other programs, or choose a smaller model.")]
     OutOfMemory { bytes: usize },
     #[error(
-        "The model gave logits that are not finite. Its weights are damaged, or its keys or values overflow the \
-         16-bit cache: `infer-prof check` shows the layer."
+        "The model's values are not finite, from {place} on. Its weights are damaged, or its keys or values overflow \
+         the 16-bit cache: `infer-prof check` compares it with transformers."
     )]
-    NonFinite,
+    NonFinite { place: String },
     /// A bad argument. The text is the whole message.
     #[error("{0}")]
     Input(String),
     #[error("Interrupted.")]
     Interrupted,
+}
+
+impl Error {
+    /// Every layer's output is checked, so logits that are not finite began after the last.
+    pub fn non_finite_logits() -> Self {
+        Self::NonFinite { place: "the head".into() }
+    }
 }

@@ -90,6 +90,15 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
+/// Hands freed memory back to the system. glibc would keep whatever lies below a block that is still in use.
+pub fn release_freed() {
+    // SAFETY: it takes the allocator's locks, and touches only free memory.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The first `len` items of a scratch buffer, which only ever grows. They hold whatever was left in them.
 pub fn grown<T: bytemuck::Zeroable + Clone>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
     if buffer.len() < len {

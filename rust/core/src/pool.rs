@@ -110,6 +110,8 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     has_room: bool,
+    /// A forked child has none of the workers.
+    process: u32,
     not_sync: PhantomData<Cell<()>>,
 }
 
@@ -121,7 +123,8 @@ impl Pool {
         let taken = (0..threads).map(|_| Padded::default()).collect();
         let shared = Arc::new(Shared { taken, ..Shared::default() });
         let has_room = thread::available_parallelism().is_ok_and(|cpus| threads <= cpus.get());
-        let mut pool = Self { shared, workers: Vec::new(), has_room, not_sync: PhantomData };
+        let mut pool =
+            Self { shared, workers: Vec::new(), has_room, process: std::process::id(), not_sync: PhantomData };
         for thread in 1..threads {
             let shared = pool.shared.clone();
             let worker = thread::Builder::new().name("infer-prof".into()).spawn(move || shared.serve(thread));
@@ -195,6 +198,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if self.process != std::process::id() {
+            return std::mem::forget(std::mem::take(&mut self.workers));
+        }
         self.announce(None);
         for worker in self.workers.drain(..) {
             // Workers catch their tasks' panics, so there is none to pass on.

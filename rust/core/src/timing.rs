@@ -41,6 +41,8 @@ components! {
     Residual "residual"
     LayerScalar "layer_scalar"
     LmHead "lm_head"
+    Mask "mask"
+    Draft "draft"
     Sample "sample"
 }
 

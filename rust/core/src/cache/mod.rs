@@ -1,74 +1,42 @@
-//! The f16 KV cache of one sequence.
+//! The KV cache of one sequence, and when its policy acts.
 
-use std::collections::VecDeque;
-use std::ops::Range;
+mod editor;
+mod layer;
+mod policies;
 
-use crate::kernels::attention::{PAGE, Page};
+use std::sync::Mutex;
+
+pub use layer::{Entries, Holding, LayerCache};
+pub use policies::Policy;
+
+use crate::cost::Cost;
+use crate::error::{Error, Result};
+use crate::memory;
 use crate::model::spec::{LayerSpec, Spec};
-
-/// The keys and values of one layer that owns them.
-///
-/// A sliding layer's pages form a ring: one that the window has left is used again for new positions. The ring widens
-/// for the length of a long pass, because every row of that pass still needs its own window.
-#[derive(Clone)]
-pub struct LayerCache {
-    spec: LayerSpec,
-    /// The number of the first page that is still held.
-    first_page: usize,
-    pages: VecDeque<Page>,
-    spare: Option<Page>,
-}
-
-impl LayerCache {
-    pub fn new(spec: LayerSpec) -> Self {
-        Self { spec, first_page: 0, pages: VecDeque::new(), spare: None }
-    }
-
-    /// The positions that a query at `position` sees.
-    pub fn visible(&self, position: usize) -> Range<usize> {
-        self.spec.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
-    pub fn page(&self, number: usize) -> &Page {
-        &self.pages[number - self.first_page]
-    }
-
-    /// The pages that hold `positions`, which are added if they are new.
-    pub fn pages_for(&mut self, positions: Range<usize>) -> &mut [Page] {
-        let (first, end) = (positions.start / PAGE - self.first_page, positions.end.div_ceil(PAGE) - self.first_page);
-        while self.pages.len() < end {
-            let page = self.spare.take().unwrap_or_else(|| Page::new(self.spec.kv_heads, self.spec.head_dim));
-            self.pages.push_back(page);
-        }
-        &mut self.pages.make_contiguous()[first..end]
-    }
-
-    /// Lets go of the pages that no query from `position` on can see.
-    fn slide(&mut self, position: usize) {
-        let left = self.visible(position).start / PAGE - self.first_page;
-        self.first_page += left;
-        let mut pages = self.pages.drain(..left);
-        // Token by token, a page leaves just before another is needed. What a long pass added goes back to the system.
-        if left == 1 {
-            self.spare = pages.next();
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        self.pages.iter().chain(&self.spare).map(Page::bytes).sum()
-    }
-}
+use crate::ops::{Cpu, Rows};
+use editor::Editor;
 
 #[derive(Clone)]
 pub struct KvCache {
     /// By layer. Those that share another's stay empty.
     pub layers: Vec<LayerCache>,
     position: usize,
+    /// How many of the last queries are kept for a policy, and the first position that can be among them.
+    observed: usize,
+    observed_from: usize,
+    /// Once the context has ended: its length, and the policy.
+    compressed: Option<(usize, Policy)>,
+}
+
+fn is_compressible(layer: &LayerSpec) -> bool {
+    layer.kv_source.is_none() && layer.window.is_none()
 }
 
 impl KvCache {
-    pub fn new(spec: &Spec) -> Self {
-        Self { layers: spec.layers.iter().copied().map(LayerCache::new).collect(), position: 0 }
+    /// Until it is compressed, it keeps the queries of the last `observed` tokens.
+    pub fn new(spec: &Spec, observed: usize) -> Self {
+        let layers = spec.layers.iter().copied().map(LayerCache::new).collect();
+        Self { layers, position: 0, observed, observed_from: 0, compressed: None }
     }
 
     /// The number of tokens seen, and so the position of the next.
@@ -76,16 +44,92 @@ impl KvCache {
         self.position
     }
 
-    /// Accepts the next `tokens` positions, once every layer has read them.
-    pub fn advance(&mut self, tokens: usize) {
+    /// Announces a run of passes, so that the early ones compute no queries to keep.
+    pub fn expect(&mut self, tokens: usize) {
+        self.observed_from = (self.position + tokens).saturating_sub(self.observed);
+    }
+
+    /// Whether [`Self::observe`] wants the layer's queries in a pass of that many tokens.
+    pub fn observes(&self, layer: usize, tokens: usize) -> bool {
+        self.observed > 0 && self.position + tokens > self.observed_from && is_compressible(&self.layers[layer].spec)
+    }
+
+    pub fn observe(&mut self, layer: usize, queries: &Rows) -> Cost {
+        let (kept, room) = (&mut self.layers[layer].queries, self.observed.saturating_mul(queries.width()));
+        let new = &queries[queries.len().saturating_sub(room)..];
+        kept.drain(..(kept.len() + new.len()).saturating_sub(room));
+        kept.reserve_exact(new.len());
+        kept.extend_from_slice(new);
+        Cost::elementwise(new.len(), 0, 2)
+    }
+
+    /// The tokens from here to the next maintenance point, which no pass may cross. None if there are no such points.
+    pub fn until_maintenance(&self) -> Option<usize> {
+        let period = self.compressed.as_ref()?.1.rule().period()?;
+        Some(period - self.position % period)
+    }
+
+    /// Accepts the next `tokens` positions, once every layer has read them. What a pass stored past them is dropped.
+    pub fn advance(&mut self, cpu: &Cpu, tokens: usize) -> Cost {
+        let is_due = self.until_maintenance().is_some_and(|left| left <= tokens);
         self.position += tokens;
         for layer in self.layers.iter_mut().filter(|layer| layer.spec.kv_source.is_none()) {
             layer.slide(self.position);
         }
+        if is_due { self.edit(cpu, |policy, editor| policy.rule().maintain(editor)) } else { Cost::default() }
     }
 
-    /// The bytes of all pages, used or not.
+    /// Ends the context, and hands the cache to `policy`.
+    pub fn compress(&mut self, cpu: &Cpu, policy: &Policy) -> Result<Cost> {
+        let needed = policy.observed();
+        if self.position == 0 || self.compressed.is_some() {
+            return Err(Error::Input("A cache is compressed once, after its context. Start a new session.".into()));
+        }
+        if needed > self.observed {
+            return Err(Error::Input(format!("The policy needs the last {needed} queries. Observe that many.")));
+        }
+        (self.compressed, self.observed) = (Some((self.position, policy.clone())), 0);
+        let before = self.bytes();
+        let cost = self.edit(cpu, |policy, editor| {
+            policy.rule().compress(editor);
+            editor.cache.queries = Vec::new();
+        });
+        if self.bytes() < before {
+            memory::release_freed();
+        }
+        Ok(cost)
+    }
+
+    fn edit(&mut self, cpu: &Cpu, work: impl Fn(&Policy, &mut Editor) + Sync) -> Cost {
+        let (context, policy) = self.compressed.as_ref().expect("only a policy edits");
+        let (isa, seen, total) = (cpu.isa, self.position, Mutex::new(Cost::default()));
+        cpu.pool.for_chunks(&mut self.layers, 1, |layer, cache| {
+            if is_compressible(&cache[0].spec) {
+                let cache = &mut cache[0];
+                let mut editor = Editor { cache, isa, cost: Cost::default(), layer, context: *context, seen };
+                work(policy, &mut editor);
+                let mut total = total.lock().expect("adding does not panic");
+                *total = *total + editor.cost;
+            }
+        });
+        total.into_inner().expect("adding does not panic")
+    }
+
+    /// Each layer that owns its cache.
+    pub fn holdings(&self) -> impl Iterator<Item = (usize, Holding)> {
+        let owners = self.layers.iter().enumerate().filter(|(_, layer)| layer.spec.kv_source.is_none());
+        owners.map(|(index, layer)| (index, layer.holding(self.position)))
+    }
+
+    pub fn entries(&self, layer: usize) -> Result<Entries> {
+        match self.layers.get(layer).filter(|layer| layer.spec.kv_source.is_none()) {
+            Some(layer) => Ok(layer.entries(self.position)),
+            None => Err(Error::Input(format!("Layer {layer} owns no cache. Choose one that does."))),
+        }
+    }
+
+    /// All that is allocated for entries, used or not.
     pub fn bytes(&self) -> usize {
-        self.layers.iter().map(LayerCache::bytes).sum()
+        self.holdings().map(|(_, holding)| holding.bytes).sum()
     }
 }

@@ -1,29 +1,109 @@
 //! The decode loop, one step a call, so that the caller's clock sees each token arrive.
 
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::draft::{Drafter, Drafting};
+use super::mask::{Automaton, Cursor};
 use super::{Feed, Sampler, Sampling, Sequences};
+use crate::cache::Policy;
 use crate::cost::Cost;
 use crate::error::{Error, Result};
+use crate::kernels::Isa;
 use crate::model::{Model, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::{Component, Stopwatch};
 
 #[derive(Clone)]
+pub struct Settings {
+    pub batch: usize,
+    pub sampling: Sampling,
+    /// Compresses as the prefill ends.
+    pub kv: Option<Policy>,
+    /// This and all that follows is for a batch of 1.
+    pub new_tokens: Option<usize>,
+    pub stops: Vec<u32>,
+    pub mask: Option<Arc<Automaton>>,
+    /// Whether `new_tokens` is the mask's budget.
+    pub budgeted: bool,
+    pub draft: Option<Drafting>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (kv, new_tokens, stops, mask, draft) = Default::default();
+        Self { batch: 1, sampling: Sampling::GREEDY, kv, new_tokens, stops, mask, budgeted: true, draft }
+    }
+}
+
+/// Of all steps so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DraftCounts {
+    pub passes: usize,
+    pub passes_with_draft: usize,
+    pub drafted: usize,
+    pub accepted: usize,
+    pub emitted: usize,
+}
+
+#[derive(Clone)]
 pub struct Decoder {
     pub sequences: Sequences,
+    pub counts: DraftCounts,
     sampler: Sampler,
-    /// `[sequences, vocabulary]`, and the tokens that were picked from them and are not yet in the caches.
+    kv: Option<Policy>,
+    /// The tokens that may still be emitted. A stop id takes it to 0, as does a mask that allows no more.
+    left: usize,
+    stops: Vec<u32>,
+    cursor: Option<Cursor>,
+    drafter: Option<Drafter>,
+    /// The last pass's tokens and logits, and the tokens that were picked from those. The last of each sequence is not
+    /// yet in its cache.
+    fed: Vec<u32>,
     logits: Rows,
-    tokens: Vec<u32>,
+    picked: Vec<u32>,
 }
 
 impl Decoder {
-    pub fn new(model: &Model, batch: usize, sampling: Sampling) -> Result<Self> {
-        let (sequences, sampler) = (Sequences::new(model, batch)?, Sampler::new(sampling)?);
-        Ok(Self { sequences, sampler, logits: Rows::default(), tokens: Vec::new() })
+    pub fn new(model: &Model, settings: Settings) -> Result<Self> {
+        let Settings { batch, sampling, kv, new_tokens, mut stops, mask, budgeted, draft } = settings;
+        let sequences = Sequences::new(model, batch, kv.as_ref().map_or(0, Policy::observed))?;
+        let sampler = Sampler::new(sampling)?;
+        if batch > 1 && (new_tokens.is_some() || !stops.is_empty() || mask.is_some() || draft.is_some()) {
+            return Err(Error::Input("A limit, stop ids, a mask and a draft each need a batch of 1.".into()));
+        }
+        if draft.is_some() && !sampler.is_greedy() {
+            return Err(Error::Input("A draft can only be verified greedily. Use temperature 0, or no draft.".into()));
+        }
+        if let Some(mask) = &mask {
+            if mask.vocab_size() != model.spec.vocab_size {
+                return Err(Error::Input(format!(
+                    "The automaton is for a vocabulary of {}, but the model's has {}. Build it for this model.",
+                    mask.vocab_size(),
+                    model.spec.vocab_size
+                )));
+            }
+            stops.retain(|&stop| mask.can_stop(stop));
+        }
+        let cursor = mask.map(|mask| Cursor::new(mask, new_tokens.filter(|_| budgeted))).transpose()?;
+        let left = if cursor.as_ref().is_none_or(Cursor::can_go_on) { new_tokens.unwrap_or(usize::MAX) } else { 0 };
+        let (drafter, (counts, fed, logits, picked)) = (draft.map(Drafter::new).transpose()?, Default::default());
+        Ok(Self { sequences, counts, sampler, kv, left, stops, cursor, drafter, fed, logits, picked })
     }
 
-    pub fn logits(&self) -> &Rows {
-        &self.logits
+    /// `[sequences, vocabulary]`: those that the last tokens were picked from.
+    pub fn logits(&self) -> &[f32] {
+        let (end, width) = (self.picked.len(), self.logits.width());
+        &self.logits[end.saturating_sub(self.sequences.count()) * width..end * width]
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.left == 0
+    }
+
+    /// Whether the mask is at a goal.
+    pub fn is_complete(&self) -> Option<bool> {
+        self.cursor.as_ref().map(Cursor::is_complete)
     }
 
     /// Adds context to each sequence, and computes no logits.
@@ -37,7 +117,7 @@ impl Decoder {
         self.feed(model, space, prompts, Wanted::None, watch)
     }
 
-    /// Feeds each sequence its prompt, and picks its first token.
+    /// Feeds each sequence its prompt, which ends the context, and picks its first token.
     pub fn prefill(
         &mut self,
         model: &Model,
@@ -46,17 +126,48 @@ impl Decoder {
         watch: &mut Stopwatch,
     ) -> Result<&[u32]> {
         self.feed(model, space, prompts, Wanted::Last, watch)?;
-        self.pick(space, watch)
+        if let Some(policy) = self.kv.take() {
+            self.sequences.compress(space, &policy, watch)?;
+        }
+        if !self.is_done() {
+            self.pick(space.cpu.isa, watch)?;
+            self.tell_drafter(watch);
+        }
+        Ok(&self.picked)
     }
 
-    /// Feeds the tokens last picked, and picks the next.
+    /// Feeds the tokens last picked, with a draft if there is one, and picks the next.
     pub fn step(&mut self, model: &Model, space: &mut Workspace, watch: &mut Stopwatch) -> Result<&[u32]> {
-        if self.tokens.len() != self.sequences.count() {
-            return Err(Error::Input("There is no token to go on from. Prefill first.".into()));
+        let batch = self.sequences.count();
+        if self.is_done() || self.picked.len() < batch {
+            return Err(Error::Input("There is no token to go on from. Prefill first, and stop when done.".into()));
         }
-        self.sequences.step(model, space, &self.tokens, watch)?;
+        self.fed.clear();
+        self.fed.extend_from_slice(&self.picked[self.picked.len() - batch..]);
+        self.add_draft(model, watch);
+        let (drafted, start) = (self.fed.len() - batch, Instant::now());
+        self.sequences.step(model, space, &self.fed, watch)?;
         space.swap_logits(&mut self.logits);
-        self.pick(space, watch)
+        self.drafter.iter_mut().for_each(|drafter| drafter.timed(drafted, start.elapsed().as_secs_f64()));
+
+        self.picked.clear();
+        self.pick(space.cpu.isa, watch)?;
+        let mut accepted = 0;
+        while accepted < drafted && self.picked.get(accepted) == Some(&self.fed[accepted + 1]) {
+            accepted += 1;
+            if !self.is_done() {
+                self.pick(space.cpu.isa, watch)?;
+            }
+        }
+        self.sequences.accept(space, self.picked.len() / batch, watch);
+        self.tell_drafter(watch);
+
+        self.counts.passes += 1;
+        self.counts.passes_with_draft += usize::from(drafted > 0);
+        self.counts.drafted += drafted;
+        self.counts.accepted += accepted;
+        self.counts.emitted += self.picked.len();
+        Ok(&self.picked)
     }
 
     fn feed(
@@ -72,7 +183,8 @@ impl Decoder {
             return Err(Error::Input(format!("{} prompts came for a batch of {batch}. Give one each.", prompts.len())));
         }
         prompts.iter().enumerate().try_for_each(|(sequence, ids)| self.sequences.check(model, sequence, ids))?;
-        self.tokens.clear();
+        self.drafter.iter_mut().for_each(|drafter| drafter.text.extend_prompt(&prompts[0]));
+        self.picked.clear();
         self.logits.reshape(if wanted == Wanted::None { 0 } else { batch }, model.spec.vocab_size);
         prompts.iter().enumerate().try_for_each(|(sequence, ids)| {
             let keep = |logits: &Rows| self.logits.row_mut(sequence).copy_from_slice(logits);
@@ -80,13 +192,60 @@ impl Decoder {
         })
     }
 
-    fn pick(&mut self, space: &Workspace, watch: &mut Stopwatch) -> Result<&[u32]> {
-        self.tokens.clear();
-        for row in 0..self.logits.count() {
-            self.tokens.push(self.sampler.pick(space.cpu.isa, self.logits.row(row))?);
+    /// A draft ends before the limit, a maintenance point, a stop id or a token that the mask forbids.
+    fn add_draft(&mut self, model: &Model, watch: &mut Stopwatch) {
+        let Some(drafter) = &self.drafter else { return };
+        let draft = drafter.propose(self.left.min(self.sequences.room(model)).saturating_sub(1));
+        let allowed = self.cursor.as_ref().map_or(draft.len(), |cursor| cursor.allowed_run(draft));
+        self.fed.extend(draft[..allowed].iter().take_while(|token| !self.stops.contains(token)));
+        watch.rows = self.fed.len();
+        watch.lap(Component::Draft, Cost::default());
+    }
+
+    fn tell_drafter(&mut self, watch: &mut Stopwatch) {
+        if let Some(drafter) = &mut self.drafter {
+            self.picked.iter().for_each(|&token| drafter.push(token));
+            watch.lap(Component::Draft, Cost::default());
         }
-        watch.rows = self.tokens.len();
-        watch.lap(Component::Sample, Cost::elementwise(self.logits.len(), 1, 1));
-        Ok(&self.tokens)
+    }
+
+    /// Picks a token for each sequence, from the next rows of logits.
+    fn pick(&mut self, isa: Isa, watch: &mut Stopwatch) -> Result<()> {
+        watch.rows = self.sequences.count();
+        if self.cursor.is_some() {
+            self.pick_allowed(isa, watch)?;
+        } else {
+            for _ in 0..watch.rows {
+                self.picked.push(self.sampler.pick(isa, self.logits.row(self.picked.len()))?);
+            }
+            watch.lap(Component::Sample, Cost::elementwise(watch.rows * self.logits.width(), 1, 1));
+        }
+        let has_ended = self.picked.last().is_some_and(|token| self.stops.contains(token))
+            || !self.cursor.as_ref().is_none_or(Cursor::can_go_on);
+        self.left = if has_ended { 0 } else { self.left - 1 };
+        Ok(())
+    }
+
+    /// Greedy decoding finds the best allowed token without writing a logit, and all of that is the mask's lap.
+    fn pick_allowed(&mut self, isa: Isa, watch: &mut Stopwatch) -> Result<()> {
+        let (cursor, logits) = (self.cursor.as_mut().expect("there is a mask"), self.logits.row_mut(self.picked.len()));
+        let allowed = cursor.allowed(&self.stops);
+        let (mask_bytes, count) = allowed.size();
+        let (token, cost) = if self.sampler.is_greedy() {
+            let token = allowed.argmax(isa, logits)?.expect("a row ends before nothing is allowed");
+            (token, Cost::stored(mask_bytes) + Cost::elementwise(count, 1, 1))
+        } else {
+            allowed.apply(isa, logits);
+            watch.lap(Component::Mask, Cost::stored(mask_bytes) + Cost::elementwise(logits.len() - count, 0, 1));
+            let token = self.sampler.pick(isa, logits)?;
+            watch.lap(Component::Sample, Cost::elementwise(logits.len(), 1, 1));
+            (token, Cost::default())
+        };
+        if !self.stops.contains(&token) {
+            cursor.advance(token)?;
+        }
+        self.picked.push(token);
+        watch.lap(Component::Mask, cost);
+        Ok(())
     }
 }

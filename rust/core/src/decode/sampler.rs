@@ -42,10 +42,14 @@ impl Sampler {
         Ok(Self { settings, rng: fastrand::Rng::with_seed(settings.seed), candidates: Vec::new() })
     }
 
+    pub fn is_greedy(&self) -> bool {
+        self.settings.temperature == 0.0
+    }
+
     pub fn pick(&mut self, isa: Isa, logits: &[f32]) -> Result<u32> {
-        let best = vector::argmax(isa, logits).ok_or(Error::NonFinite)?;
+        let best = vector::argmax(isa, logits).ok_or_else(Error::non_finite_logits)?;
         let Sampling { temperature, top_k, top_p, .. } = self.settings;
-        if temperature == 0.0 {
+        if self.is_greedy() {
             return Ok(best as u32);
         }
         let (candidates, largest) = (&mut self.candidates, logits[best]);

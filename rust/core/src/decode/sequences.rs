@@ -2,16 +2,17 @@
 
 use std::slice;
 
-use crate::cache::KvCache;
+use crate::cache::{KvCache, Policy};
 use crate::error::{Error, Result};
-use crate::kernels::vector;
+use crate::kernels::{FEW_TOKENS, vector};
 use crate::model::{Model, Pass, Wanted, Workspace};
 use crate::ops::Rows;
-use crate::timing::Stopwatch;
+use crate::timing::{Component, Stopwatch};
 
 /// The tokens in one pass of a long prompt. One chunk of their f32 input is then 256 KiB, and stays in an L2 cache.
 pub const CHUNK_TOKENS: usize = 256;
 const MAX_SEQUENCES: usize = 4096;
+const BROKEN: &str = "An earlier call on this session was interrupted or failed. Start a new session.";
 
 pub struct Feed<'a> {
     pub sequence: usize,
@@ -36,11 +37,12 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    pub fn new(model: &Model, count: usize) -> Result<Self> {
+    /// Until they are compressed, they keep the queries of their last `observed` tokens.
+    pub fn new(model: &Model, count: usize, observed: usize) -> Result<Self> {
         if !(1..=MAX_SEQUENCES).contains(&count) {
             return Err(Error::Input(format!("Can't run a batch of {count}. Ask for 1 to {MAX_SEQUENCES} sequences.")));
         }
-        Ok(Self { caches: vec![KvCache::new(&model.spec); count], broken: false })
+        Ok(Self { caches: vec![KvCache::new(&model.spec, observed); count], broken: false })
     }
 
     pub fn count(&self) -> usize {
@@ -49,6 +51,18 @@ impl Sequences {
 
     pub fn position(&self, sequence: usize) -> usize {
         self.caches[sequence].position()
+    }
+
+    pub fn cache(&self, sequence: usize) -> &KvCache {
+        &self.caches[sequence]
+    }
+
+    /// The most tokens that one [`Self::step`] may feed each sequence.
+    pub fn room(&self, model: &Model) -> usize {
+        let room = |cache: &KvCache| {
+            (model.spec.context_length - cache.position()).min(cache.until_maintenance().unwrap_or(usize::MAX))
+        };
+        self.caches.iter().map(room).fold(FEW_TOKENS, usize::min)
     }
 
     pub fn kv_bytes(&self) -> usize {
@@ -61,7 +75,7 @@ impl Sequences {
         let vocab = spec.ple.map_or(spec.vocab_size, |ple| ple.vocab_size.min(spec.vocab_size));
         let end = self.position(sequence) + ids.len();
         Err(Error::Input(if self.broken {
-            "An earlier call on this session was interrupted or failed. Start a new session.".into()
+            BROKEN.into()
         } else if ids.is_empty() {
             "The prompt is empty. Give at least one token.".into()
         } else if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab) {
@@ -90,15 +104,20 @@ impl Sequences {
             return Err(Error::Input("A chunk of 0 tokens is impossible. Ask for 1 or more.".into()));
         }
         self.broken = true;
-        let passes = feed.ids.len().div_ceil(feed.chunk);
-        for (index, tokens) in feed.ids.chunks(feed.chunk).enumerate() {
-            let wanted = if feed.wanted == Wanted::Last && index + 1 < passes { Wanted::None } else { feed.wanted };
-            let caches = slice::from_mut(&mut self.caches[feed.sequence]);
+        let (cache, mut rest) = (&mut self.caches[feed.sequence], feed.ids);
+        cache.expect(rest.len());
+        while !rest.is_empty() {
+            // Rounding to codes would magnify any difference in a key, and only short passes give the same bits.
+            let room = cache.until_maintenance().map_or(usize::MAX, |tokens| tokens.min(FEW_TOKENS));
+            let tokens;
+            (tokens, rest) = rest.split_at(rest.len().min(feed.chunk).min(room));
+            let wanted = if feed.wanted == Wanted::Last && !rest.is_empty() { Wanted::None } else { feed.wanted };
+            let caches = slice::from_mut(&mut *cache);
             model.forward(space, Pass { tokens, caches, wanted, states: feed.states.as_deref_mut() }, watch)?;
+            watch.lap(Component::KvCache, cache.advance(&space.cpu, tokens.len()));
             if wanted != Wanted::None {
-                // Whoever asks for the states is looking for where a fault begins, and needs them all the same.
                 if feed.states.is_none() && vector::argmax(space.cpu.isa, space.logits()).is_none() {
-                    return Err(Error::NonFinite);
+                    return Err(Error::non_finite_logits());
                 }
                 logits(space.logits());
             }
@@ -107,13 +126,30 @@ impl Sequences {
         Ok(())
     }
 
-    /// Feeds one token to each sequence in a single pass, which reads the weights once.
-    pub fn step(&mut self, model: &Model, space: &mut Workspace, tokens: &[u32], watch: &mut Stopwatch) -> Result<()> {
-        assert_eq!(tokens.len(), self.count());
-        tokens.chunks(1).enumerate().try_for_each(|(sequence, token)| self.check(model, sequence, token))?;
-        self.broken = true;
-        model.forward(space, Pass { tokens, caches: &mut self.caches, wanted: Wanted::Last, states: None }, watch)?;
-        self.broken = false;
+    /// Ends every sequence's context.
+    pub fn compress(&mut self, space: &Workspace, policy: &Policy, watch: &mut Stopwatch) -> Result<()> {
+        if self.broken {
+            return Err(Error::Input(BROKEN.into()));
+        }
+        for cache in &mut self.caches {
+            watch.lap(Component::KvCache, cache.compress(&space.cpu, policy)?);
+        }
         Ok(())
+    }
+
+    /// Runs an equal number of tokens for each sequence in a single pass, which reads the weights once, and leaves the
+    /// logits of all. [`Self::accept`] must follow.
+    pub fn step(&mut self, model: &Model, space: &mut Workspace, tokens: &[u32], watch: &mut Stopwatch) -> Result<()> {
+        let each = tokens.len() / self.count();
+        tokens.chunks(each).enumerate().try_for_each(|(sequence, ids)| self.check(model, sequence, ids))?;
+        assert!(each * self.count() == tokens.len() && each <= self.room(model));
+        self.broken = true;
+        model.forward(space, Pass { tokens, caches: &mut self.caches, wanted: Wanted::All, states: None }, watch)
+    }
+
+    /// Keeps the first `tokens` of each sequence's step, and rolls the others back.
+    pub fn accept(&mut self, space: &Workspace, tokens: usize, watch: &mut Stopwatch) {
+        watch.lap(Component::KvCache, self.caches.iter_mut().map(|cache| cache.advance(&space.cpu, tokens)).sum());
+        self.broken = false;
     }
 }

@@ -6,19 +6,23 @@
 #![expect(clippy::needless_range_loop, reason = "a tile's indices address arrays and raw pointers alike")]
 
 pub mod attention;
+pub mod block;
 mod codes;
 mod float_tile;
 mod input;
 mod integer_tile;
 mod isa;
+pub mod mask;
 mod matmul;
 mod matrix;
 mod open_codes;
+pub mod page;
 pub mod probe;
+pub mod search;
 mod tile;
 pub mod vector;
 
-pub use input::Input;
+pub use input::{FEW_TOKENS, Input};
 pub use isa::{Isa, LANES};
 pub use matmul::{Strip, Sums};
 pub use matrix::Matrix;

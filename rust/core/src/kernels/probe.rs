@@ -1,4 +1,4 @@
-//! Loops that do nothing but read memory or nothing but compute, to find the machine's ceilings.
+//! Loops that do nothing but read, write or compute, to find the machine's ceilings.
 
 use std::hint::black_box;
 
@@ -33,6 +33,17 @@ pub fn read<const STREAMS: usize>(isa: Isa, lines: &[Line], prefetch: bool) -> u
         true => with_simd!(isa, |s| streams::<_, STREAMS, true>(s, lines)),
         false => with_simd!(isa, |s| streams::<_, STREAMS, false>(s, lines)),
     }
+}
+
+pub fn write(isa: Isa, lines: &mut [Line]) {
+    // Hidden, so that the loop does not become a `memset`, which may bypass the caches.
+    let value = black_box(f32::NEG_INFINITY.to_bits());
+    with_simd!(isa, |s| {
+        for line in lines {
+            s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            *line = cast(s.splat_bits(value));
+        }
+    })
 }
 
 /// The kinds of instruction that the set's kernels use.

@@ -24,6 +24,12 @@ pub(super) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
     s.mul(sum, cast(s.shl(cast(rounded), 23)))
 }
 
+/// For one value up to 0, with the same limit as [`exp`].
+#[inline]
+pub fn scalar_exp(x: f32) -> f32 {
+    x.max(-EXP_LIMIT).exp()
+}
+
 /// `x / (1 + e^exponent)`
 #[inline(always)]
 fn damped<S: Simd>(s: S, x: S::F, exponent: S::F) -> S::F {
@@ -153,6 +159,10 @@ pub fn rotate(isa: Isa, heads: &mut [f32], head_dim: usize, interleaved: bool, c
             }
         }
     })
+}
+
+pub fn is_finite(isa: Isa, values: &[f32]) -> bool {
+    with_simd!(isa, |_s| values.iter().fold(true, |all, value| all & value.is_finite()))
 }
 
 /// The first index of the largest value, or None if that is not finite or any value is NaN.

@@ -7,7 +7,7 @@ use super::spec::Activation;
 use super::{Ffn, KeysAndValues, Layer, LayerPle, Model, PleTable};
 use crate::cache::KvCache;
 use crate::cost::Cost;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernels::{Isa, vector};
 use crate::ops::linear::{Then, gated, project};
 use crate::ops::norm::Norm;
@@ -87,11 +87,18 @@ pub(super) struct Forward<'a, 'w> {
 }
 
 impl Model {
-    /// Runs the tokens through the model and adds them to the caches. After an error the caches are of no more use.
+    /// Runs the tokens through the model and stores their keys and values, for [`KvCache::advance`] to accept.
     pub fn forward(&self, space: &mut Workspace, mut pass: Pass, watch: &mut Stopwatch) -> Result<()> {
         let tokens = pass.tokens.len() / pass.caches.len();
         let mut forward = Forward { model: self, cpu: &mut space.cpu, rows: &mut space.rows, watch };
         forward.embed(&pass, tokens)?;
+        // Whoever asks for the states is looking for where a fault begins, and needs them all the same.
+        let is_strict = pass.states.is_none();
+        let check = |isa, x: &Rows, place: &dyn Fn() -> String| match !is_strict || vector::is_finite(isa, x) {
+            true => Ok(()),
+            false => Err(Error::NonFinite { place: place() }),
+        };
+        check(forward.cpu.isa, &forward.rows.x, &|| "the embedding".into())?;
         let last_owner = self.spec.last_owner();
         for (index, layer) in self.layers.iter().enumerate() {
             pass.states.iter_mut().for_each(|states| states.extend_from_slice(&forward.rows.x));
@@ -101,6 +108,7 @@ impl Model {
             if wanted == Wanted::None {
                 break;
             }
+            check(forward.cpu.isa, &forward.rows.x, &|| format!("the attention of layer {index}"))?;
             forward.watch.poll()?;
             forward.ffn_block(layer);
             if let Some((ple, table)) = layer.ple.as_ref().zip(self.ple.as_ref()) {
@@ -111,12 +119,11 @@ impl Model {
             if let Some(scalar) = layer.scalar {
                 forward.watch.lap(Component::LayerScalar, forward.cpu.scale(&mut forward.rows.x, scalar));
             }
+            check(forward.cpu.isa, &forward.rows.x, &|| format!("layer {index}, after its attention"))?;
             forward.watch.poll()?;
         }
         pass.states.iter_mut().for_each(|states| states.extend_from_slice(&forward.rows.x));
         forward.watch.layer = None;
-        pass.caches.iter_mut().for_each(|cache| cache.advance(tokens));
-        forward.watch.lap(Component::KvCache, Cost::default());
         if pass.wanted != Wanted::None {
             forward.head();
         }
@@ -159,27 +166,42 @@ impl Forward<'_, '_> {
         if let Some(kv) = &layer.kv {
             self.cache_keys_and_values(index, layer, kv, caches, all_go_on);
         }
+        let is_observed = caches[0].observes(index, tokens);
+        if all_go_on || is_observed {
+            self.queries(layer, layer.kv.is_none() || !all_go_on);
+        }
+        if is_observed {
+            assert_eq!(caches.len(), 1, "a context is fed alone");
+            self.watch.lap(Component::KvCache, caches[0].observe(index, &self.rows.q));
+        }
         if wanted == Wanted::None {
             return;
         }
         if !all_go_on {
             self.keep_last_of(tokens);
+            self.queries(layer, true);
         }
-        let Self { model, cpu, rows, watch } = self;
-        if layer.kv.is_none() || !all_go_on {
-            watch.lap(Component::QkvProj, layer.q.apply(cpu, &rows.h, Then::Nothing, &mut rows.q));
-        }
-        if let Some(norm) = &layer.q_norm {
-            watch.lap(Component::QkNorm, norm.in_place(cpu, &mut rows.q));
-        }
+        let Self { cpu, rows, watch, .. } = self;
         let (spec, source) = (&layer.spec, layer.spec.kv_source.unwrap_or(index));
-        watch.lap(Component::Rope, model.ropes[spec.rope].rotate(cpu, &rows.angles[spec.rope], &mut rows.q));
         watch.lap(
             Component::Attention,
             attention::attend(cpu, spec, caches, source, tokens, &rows.q, &mut rows.attended),
         );
         watch.lap(Component::OProj, layer.o.apply(cpu, &rows.attended, Then::Nothing, &mut rows.y));
         self.add_to_stream(layer.post_attn_norm.as_ref());
+    }
+
+    /// `q = rope(norm(projection))`. Without `project`, `q` holds the projection already.
+    fn queries(&mut self, layer: &Layer, project: bool) {
+        let Self { model, cpu, rows, watch } = self;
+        if project {
+            watch.lap(Component::QkvProj, layer.q.apply(cpu, &rows.h, Then::Nothing, &mut rows.q));
+        }
+        if let Some(norm) = &layer.q_norm {
+            watch.lap(Component::QkNorm, norm.in_place(cpu, &mut rows.q));
+        }
+        let rope = layer.spec.rope;
+        watch.lap(Component::Rope, model.ropes[rope].rotate(cpu, &rows.angles[rope], &mut rows.q));
     }
 
     /// With `and_queries`, the queries are projected in the same job. Returns the cost of all its laps.

@@ -7,7 +7,7 @@ use super::{Layer, Model, Workspace};
 use crate::cache::KvCache;
 use crate::cost::Cost;
 use crate::error::{Error, Result};
-use crate::kernels::attention::PAGE;
+use crate::kernels::page::PAGE;
 use crate::ops::linear::Then;
 use crate::ops::{Rows, attention};
 use crate::timing::Stopwatch;
@@ -85,7 +85,7 @@ impl<'a> Rig<'a> {
         let first = model.layers.iter().find(|layer| has(layer))?;
         let alike = |&index: &usize| model.layers[index].spec == first.spec;
         let layers = (0..model.layers.len()).filter(alike).collect();
-        let (cache, rng) = ([KvCache::new(&model.spec)], fastrand::Rng::with_seed(0));
+        let (cache, rng) = ([KvCache::new(&model.spec, 0)], fastrand::Rng::with_seed(0));
         let mut rig = Self { model, space, part, layers, cache, tokens: vec![0; rows], rng, calls: 0 };
         rig.fill(first, depth);
         Some(rig)
@@ -103,7 +103,7 @@ impl<'a> Rig<'a> {
                     let page = &mut self.cache[0].layers[index].pages_for(position..position + 1)[0];
                     page.write(position % PAGE, &rows.k, &rows.k);
                 }
-                self.cache[0].advance(usize::from(position < depth));
+                self.cache[0].advance(cpu, usize::from(position < depth));
             }
         }
         for out in [&mut rows.x, &mut rows.h, &mut rows.embedded] {

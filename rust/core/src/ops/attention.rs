@@ -6,13 +6,17 @@ use std::ops::Range;
 use super::{Cpu, Rows};
 use crate::cache::{KvCache, LayerCache};
 use crate::cost::Cost;
-use crate::kernels::attention::{self as kernel, PAGE, pieces};
-use crate::kernels::{Isa, vector};
+use crate::kernels::attention::{self as kernel, pieces};
+use crate::kernels::block::Block;
+use crate::kernels::page::PAGE;
+use crate::kernels::{FEW_TOKENS, Isa, vector};
 use crate::memory::{Disjoint, grown};
 use crate::model::spec::LayerSpec;
 
 /// Up to this many queries a sequence, threads share out the keys. With more, they share out the queries.
-const FEW_QUERIES: usize = 16;
+const FEW_QUERIES: usize = FEW_TOKENS;
+/// The blocks of one task, when threads share out the keys.
+const TASK_BLOCKS: usize = 16;
 /// The query rows of one task when there are many: whole tiles on every kernel set.
 const TASK_ROWS: usize = 48;
 const KV_VALUE_BYTES: usize = 2;
@@ -25,11 +29,11 @@ thread_local! {
 pub fn store(cpu: &Cpu, caches: &mut [KvCache], layer: usize, keys: &Rows, values: &Rows) -> Cost {
     let tokens = keys.count() / caches.len();
     for (sequence, cache) in caches.iter_mut().enumerate() {
-        let positions = cache.position()..cache.position() + tokens;
-        cpu.pool.for_chunks(cache.layers[layer].pages_for(positions.clone()), 1, |index, page| {
-            for position in pieces(positions.clone(), PAGE).nth(index).into_iter().flatten() {
-                let row = sequence * tokens + position - positions.start;
-                page[0].write(position % PAGE, keys.row(row), values.row(row));
+        let first = cache.layers[layer].slot(cache.position());
+        cpu.pool.for_chunks(cache.layers[layer].pages_for(first..first + tokens), 1, |index, page| {
+            for slot in pieces(first..first + tokens, PAGE).nth(index).into_iter().flatten() {
+                let row = sequence * tokens + slot - first;
+                page[0].write(slot % PAGE, keys.row(row), values.row(row));
             }
         });
     }
@@ -42,6 +46,7 @@ struct Task {
     sequence: usize,
     head: usize,
     queries: Range<usize>,
+    blocks: Range<usize>,
     keys: Range<usize>,
 }
 
@@ -77,7 +82,7 @@ impl Attention<'_> {
         &self.caches[sequence].layers[self.layer]
     }
 
-    /// The keys that any of `queries` sees.
+    /// The slots that any of `queries` sees.
     fn visible(&self, sequence: usize, queries: Range<usize>) -> Range<usize> {
         let visible = |query| self.cache(sequence).visible(self.caches[sequence].position() + self.skipped + query);
         visible(queries.start).start..visible(queries.end - 1).end
@@ -94,13 +99,17 @@ impl Attention<'_> {
         tasks.clear();
         for sequence in 0..self.caches.len() {
             for head in 0..self.spec.kv_heads {
-                let task = |queries: Range<usize>, keys| Task { sequence, head, queries, keys };
+                let task = |queries, blocks, keys| Task { sequence, head, queries, blocks, keys };
+                let blocks = 0..self.cache(sequence).blocks(head).len();
                 if self.queries <= FEW_QUERIES {
                     let keys = key_pieces(self.visible(sequence, 0..self.queries), self.spec.window.is_some());
-                    tasks.extend(keys.map(|keys| task(0..self.queries, keys)));
+                    tasks.extend(pieces(blocks, TASK_BLOCKS).map(|blocks| task(0..self.queries, blocks, 0..0)));
+                    tasks.extend(keys.map(|keys| task(0..self.queries, 0..0, keys)));
                 } else {
                     let runs = pieces(0..self.queries, TASK_ROWS.div_ceil(self.group));
-                    tasks.extend(runs.map(|queries| task(queries.clone(), self.visible(sequence, queries))));
+                    tasks.extend(
+                        runs.map(|queries| task(queries.clone(), blocks.clone(), self.visible(sequence, queries))),
+                    );
                 }
             }
         }
@@ -115,6 +124,7 @@ impl Attention<'_> {
         ROWS.with_borrow_mut(|rows| {
             rows.start(self.spec.head_dim, self.spec.attention_scale, (0..count).map(row));
             let end = self.visible(task.sequence, task.queries.clone()).end;
+            rows.attend_blocks(isa, cache.blocks(task.head), task.blocks.clone());
             rows.attend(isa, task.head, task.keys.clone(), end, |number| cache.page(number));
             (0..count).for_each(|row| take(row, rows.gathered(row)));
         });
@@ -125,10 +135,14 @@ impl Attention<'_> {
         let (spec, sequences) = (self.spec, 0..self.caches.len());
         let seen =
             |sequence| (0..self.queries).map(|query| self.visible(sequence, query..query + 1).len()).sum::<usize>();
-        let scores = spec.heads * sequences.clone().map(seen).sum::<usize>();
+        let blocks = sequences.clone().flat_map(|sequence| self.cache(sequence).blocks(0));
+        let (coded, coded_bytes) = (blocks.clone().map(Block::tokens).sum::<usize>(), blocks.map(Block::bytes));
+        let scores = spec.heads * (sequences.clone().map(seen).sum::<usize>() + self.queries * coded);
         let keys: usize = sequences.map(|sequence| self.visible(sequence, 0..self.queries).len()).sum();
         Cost::elementwise(scores, 4 * spec.head_dim + 3, 0)
             + Cost::stored(keys * spec.kv_heads * 2 * spec.head_dim * KV_VALUE_BYTES)
+            + Cost::elementwise(coded * spec.kv_heads * 2 * spec.head_dim, 2, 0)
+            + Cost::stored(spec.kv_heads * coded_bytes.sum::<usize>())
             + Cost::elementwise(self.q.len(), 0, 2)
     }
 }
@@ -177,7 +191,7 @@ pub fn attend(
             let (out, mut total) = (&mut out[attention.place(&parts[0], row)], 0.0);
             out.fill(0.0);
             for record in records {
-                let share = (record[0] - largest).max(-60.0).exp();
+                let share = vector::scalar_exp(record[0] - largest);
                 total += share * record[1];
                 vector::combine(isa, out, &record[2..], |sum, value| sum + share * value);
             }

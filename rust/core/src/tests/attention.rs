@@ -34,7 +34,7 @@ fn attention_matches_its_twin_across_pages_spans_and_windows() {
         let all = [(1, heads), (2, kv_heads), (3, kv_heads)]
             .map(|(seed, heads)| random_rows(seed, passes.iter().sum(), heads * head_dim, 1.5));
         for mut cpu in every_cpu(2) {
-            let (mut caches, mut out) = ([KvCache::new(&model)], Rows::default());
+            let (mut caches, mut out) = ([KvCache::new(&model, 0)], Rows::default());
             for &tokens in &passes {
                 let first = caches[0].position();
                 let [q, k, v] = all.each_ref().map(|rows| {
@@ -42,7 +42,7 @@ fn attention_matches_its_twin_across_pages_spans_and_windows() {
                 });
                 attention::store(&cpu, &mut caches, 0, &k, &v);
                 attention::attend(&mut cpu, &spec, &caches, 0, tokens, &q, &mut out);
-                caches[0].advance(tokens);
+                caches[0].advance(&cpu, tokens);
                 for (index, got) in out.chunks(head_dim).enumerate().rev().step_by(1 + tokens / 100 * 6) {
                     let expected = twin(&spec, &all, first + index / heads, index % heads);
                     let close =

@@ -1,7 +1,10 @@
 //! Every fast path against a plain twin in f64, on every kernel set that the CPU has. All inputs are seeded.
 
 mod attention;
+mod cache;
+mod draft;
 mod gguf;
+mod mask;
 mod matmul;
 mod model;
 mod pool;

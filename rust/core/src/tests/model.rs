@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use crate::Spec;
-use crate::decode::{Decoder, Feed, Sampling, Sequences};
+use crate::decode::{Decoder, Feed, Sequences, Settings};
 use crate::error::Error;
 use crate::kernels::Isa;
-use crate::kernels::attention::PAGE;
+use crate::kernels::page::PAGE;
 use crate::model::{Model, Origin, Source, Wanted, Workspace, parts};
 use crate::timing::{Component, Lap, Stopwatch};
 use crate::weights::{DType, Recipe};
@@ -37,16 +37,16 @@ fn load(isa: Isa, threads: usize, recipe: &str) -> (Model, Workspace) {
     (model, space)
 }
 
-fn best() -> (Model, Workspace) {
+pub fn best() -> (Model, Workspace) {
     load(Isa::available()[0], 2, "f32")
 }
 
-fn ids(count: usize) -> Vec<u32> {
+pub fn ids(count: usize) -> Vec<u32> {
     (0..count as u32).map(|index| index * index % 97).collect()
 }
 
 fn logits((model, space): &mut (Model, Workspace), feed: Feed) -> Vec<f32> {
-    let (mut sequences, mut all) = (Sequences::new(model, 1).unwrap(), Vec::new());
+    let (mut sequences, mut all) = (Sequences::new(model, 1, 0).unwrap(), Vec::new());
     sequences.feed(model, space, feed, &mut Stopwatch::default(), |rows| all.extend_from_slice(rows)).unwrap();
     all
 }
@@ -71,8 +71,10 @@ fn short_passes_and_more_threads_change_no_bit() {
 fn a_batch_decodes_as_its_sequences_do_alone() {
     let (model, mut space) = best();
     let mut run = |prompts: &[Vec<u32>]| {
-        let (mut decoder, watch) =
-            (Decoder::new(&model, prompts.len(), Sampling::GREEDY).unwrap(), &mut Stopwatch::default());
+        let (mut decoder, watch) = (
+            Decoder::new(&model, Settings { batch: prompts.len(), ..Settings::default() }).unwrap(),
+            &mut Stopwatch::default(),
+        );
         decoder.prefill(&model, &mut space, prompts, watch).unwrap();
         for _ in 0..5 {
             decoder.step(&model, &mut space, watch).unwrap();
@@ -86,7 +88,7 @@ fn a_batch_decodes_as_its_sequences_do_alone() {
 #[test]
 fn laps_tile_the_pass_and_count_only_what_ran() {
     let ((model, mut space), mut laps) = (best(), Vec::new());
-    let mut decoder = Decoder::new(&model, 1, Sampling::GREEDY).unwrap();
+    let mut decoder = Decoder::new(&model, Settings::default()).unwrap();
     decoder.prefill(&model, &mut space, &[ids(100)], &mut Stopwatch::new(Some(&mut laps), None)).unwrap();
     assert!(laps.windows(2).all(|pair| pair[0].end == pair[1].start));
     let total = |layer, component, of: fn(&Lap) -> usize| -> usize {
@@ -107,7 +109,7 @@ fn laps_tile_the_pass_and_count_only_what_ran() {
 #[test]
 fn a_sliding_layer_holds_its_window_and_at_most_two_pages_more() {
     let (model, mut space) = best();
-    let mut sequences = Sequences::new(&model, 1).unwrap();
+    let mut sequences = Sequences::new(&model, 1, 0).unwrap();
     sequences.feed(&model, &mut space, Feed::new(&ids(1024), Wanted::Last), &mut Stopwatch::default(), |_| ()).unwrap();
     let sliding_positions = sequences.kv_bytes() / (2 * 32 * 2) - 1024;
     assert!((70..=70 + 2 * PAGE).contains(&sliding_positions), "{sliding_positions}");
@@ -116,7 +118,7 @@ fn a_sliding_layer_holds_its_window_and_at_most_two_pages_more() {
 #[test]
 fn bad_ids_change_nothing_and_an_interrupt_ends_the_session() {
     let (model, mut space) = best();
-    let mut sequences = Sequences::new(&model, 1).unwrap();
+    let mut sequences = Sequences::new(&model, 1, 0).unwrap();
     let mut feed = |ids: &[u32], watch: &mut Stopwatch| {
         sequences.feed(&model, &mut space, Feed::new(ids, Wanted::Last), watch, |_| ())
     };

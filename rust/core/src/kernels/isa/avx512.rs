@@ -131,6 +131,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn select(self, bits: u16, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_mask_blend_ps(bits, b[i], a[i]))
+    }
+
+    #[inline(always)]
     fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
         each_register!([0], |i| _mm512_dpbusd_epi32(sums[i], codes[i], bytes[i]))
     }

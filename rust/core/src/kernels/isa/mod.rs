@@ -8,7 +8,7 @@ mod avx512;
 mod neon;
 mod portable;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast};
 
 use crate::error::{Error, Result};
 
@@ -58,6 +58,15 @@ pub trait Simd: Copy {
     fn shl(self, a: Self::I, bits: u32) -> Self::I;
     fn shr(self, a: Self::I, bits: u32) -> Self::I;
     fn shr_signed(self, a: Self::I, bits: u32) -> Self::I;
+
+    /// The lanes of `a` whose bits are set, and the others of `b`.
+    #[inline(always)]
+    fn select(self, bits: u16, a: Self::F, b: Self::F) -> Self::F {
+        let own_bits: [u32; LANES] = std::array::from_fn(|lane| 1 << lane);
+        let set = self.and(self.splat_bits(bits.into()), cast(own_bits));
+        let mask = self.shr_signed(self.add_int(set, self.splat_bits(i32::MAX as u32)), 31);
+        cast(self.xor(cast(b), self.and(mask, self.xor(cast(a), cast(b)))))
+    }
 
     /// Adds to each lane the dot product of its four small unsigned `codes` with its four signed `bytes`.
     fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I;
@@ -121,7 +130,7 @@ pub trait Simd: Copy {
 
     #[inline(always)]
     fn lanes(self, a: Self::F) -> [f32; LANES] {
-        bytemuck::cast(a)
+        cast(a)
     }
 }
 

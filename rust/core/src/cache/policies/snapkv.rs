@@ -1,0 +1,47 @@
+//! SnapKV: the entries that the context's last queries attend to most.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Editor, Fate, Rule, check_keep, check_pool, check_range, fates_by_score, kept, scores};
+
+/// The queries are held as floats until the context ends.
+const MAX_WINDOW: usize = 4096;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SnapKv {
+    keep: f64,
+    /// The last tokens, whose queries score the others and whose entries stay.
+    window: usize,
+    pool: usize,
+}
+
+impl Default for SnapKv {
+    fn default() -> Self {
+        Self { keep: 0.25, window: 64, pool: 5 }
+    }
+}
+
+impl Rule for SnapKv {
+    fn check(&self) -> Result<(), String> {
+        check_keep(self.keep)?;
+        check_range("window", self.window, 1..=MAX_WINDOW)?;
+        check_pool(self.pool)
+    }
+
+    fn observed(&self) -> usize {
+        self.window
+    }
+
+    fn compress(&self, layer: &mut Editor) {
+        let (context, kept) = (layer.context, kept(layer.context, self.keep, self.window));
+        if kept == context {
+            return;
+        }
+        layer.decide(|layer, head, _| {
+            let mut scores = scores::pooled(&layer.attention(head, self.window)[..context - self.window], self.pool);
+            scores.resize(context, 0.0);
+            fates_by_score(&scores, (0, self.window), kept, |_, _| Fate::Keep)
+        });
+    }
+}

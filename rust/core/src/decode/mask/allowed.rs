@@ -1,0 +1,155 @@
+//! The tokens that are allowed at one step: cached, and applied to logits.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::automaton::Automaton;
+use crate::error::{Error, Result};
+use crate::kernels::{Isa, mask};
+
+/// A thousand bitmasks of the largest vocabularies. Past it the cache starts again.
+const MAX_CACHE_BYTES: usize = 32 << 20;
+/// Up to one token in this many, a list is quicker than a bitmask.
+const SPARSE: usize = 256;
+
+enum Tokens {
+    Listed(Box<[u32]>),
+    Set(Box<[u64]>),
+}
+
+pub(super) struct Mask {
+    key: usize,
+    count: usize,
+    tokens: Tokens,
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    /// By the end of the groups that fit, which names both the state and its share of the budget. 0 is for none.
+    by_groups: HashMap<usize, Arc<Mask>>,
+    /// By the sets that it is made of, so that states share it.
+    by_sets: HashMap<Box<[u32]>, Arc<Mask>>,
+    mask_bytes: usize,
+    built: usize,
+}
+
+impl Cache {
+    pub fn bytes(&self) -> usize {
+        self.mask_bytes + self.by_groups.allocation_size() + self.by_sets.allocation_size()
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self { built: self.built, ..Self::default() };
+    }
+
+    pub fn get(&mut self, automaton: &Automaton, groups: Range<usize>) -> Arc<Mask> {
+        let end = if groups.is_empty() { 0 } else { groups.end };
+        if let Some(mask) = self.by_groups.get(&end) {
+            return mask.clone();
+        }
+        if self.bytes() > MAX_CACHE_BYTES {
+            self.clear();
+        }
+        let mut sets: Box<[u32]> = automaton.groups[groups].iter().map(|group| group.set).collect();
+        sets.sort_unstable();
+        let mask = self.by_sets.entry(sets).or_insert_with_key(|sets| {
+            let lists = sets.iter().map(|&set| automaton.sets.get(set));
+            let count = lists.clone().map(<[u32]>::len).sum();
+            let tokens = Tokens::new(lists, count, automaton.vocab_size);
+            self.mask_bytes += size_of::<Mask>() + size_of_val(&**sets) + tokens.bytes();
+            self.built += 1;
+            Arc::new(Mask { key: self.built, count, tokens })
+        });
+        self.by_groups.insert(end, mask.clone());
+        mask.clone()
+    }
+}
+
+impl Tokens {
+    fn new<'a>(sets: impl Iterator<Item = &'a [u32]>, count: usize, vocab_size: usize) -> Self {
+        if count <= vocab_size / SPARSE {
+            let mut tokens: Box<[u32]> = sets.flatten().copied().collect();
+            tokens.sort_unstable();
+            return Self::Listed(tokens);
+        }
+        let mut words = mask::words_for(vocab_size);
+        sets.flatten().for_each(|&token| mask::set(&mut words, token as usize));
+        Self::Set(words)
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Listed(tokens) => size_of_val(&**tokens),
+            Self::Set(words) => size_of_val(&**words),
+        }
+    }
+}
+
+pub struct Allowed<'a> {
+    pub(super) automaton: &'a Automaton,
+    pub(super) mask: Arc<Mask>,
+    pub(super) stops: &'a [u32],
+}
+
+impl Allowed<'_> {
+    /// Equal keys allow the same.
+    pub fn key(&self) -> usize {
+        2 * self.mask.key + usize::from(!self.stops.is_empty())
+    }
+
+    fn stops(&self) -> impl Iterator<Item = usize> {
+        self.stops.iter().filter(|&&stop| self.automaton.can_stop(stop)).map(|&stop| stop as usize)
+    }
+
+    /// A bit for each token.
+    pub fn words(&self) -> Box<[u64]> {
+        let (mut words, listed) = match &self.mask.tokens {
+            Tokens::Listed(tokens) => (mask::words_for(self.automaton.vocab_size), &**tokens),
+            Tokens::Set(words) => (words.clone(), &[][..]),
+        };
+        listed.iter().map(|&token| token as usize).chain(self.stops()).for_each(|token| mask::set(&mut words, token));
+        words
+    }
+
+    /// The mask's bytes, and the number of tokens in it.
+    pub fn size(&self) -> (usize, usize) {
+        (self.mask.tokens.bytes(), self.mask.count)
+    }
+
+    /// Sets all other logits to minus infinity.
+    pub fn apply(&self, isa: Isa, logits: &mut [f32]) {
+        assert_eq!(logits.len(), self.automaton.vocab_size);
+        let stops: Vec<_> = self.stops().map(|stop| (stop, logits[stop])).collect();
+        match &self.mask.tokens {
+            Tokens::Listed(tokens) => mask::keep_listed(isa, tokens, logits),
+            Tokens::Set(words) => mask::keep_set(isa, words, logits),
+        }
+        stops.into_iter().for_each(|(stop, logit)| logits[stop] = logit);
+    }
+
+    /// The first of the best, or None if nothing is allowed.
+    pub fn argmax(&self, isa: Isa, logits: &[f32]) -> Result<Option<u32>> {
+        assert_eq!(logits.len(), self.automaton.vocab_size);
+        let best = match &self.mask.tokens {
+            Tokens::Listed(tokens) if tokens.is_empty() && self.stops().next().is_none() => return Ok(None),
+            Tokens::Listed(tokens) => best_of(logits, tokens.iter().map(|&token| token as usize).chain(self.stops())),
+            Tokens::Set(words) => {
+                mask::best_candidates(isa, words, logits).and_then(|tokens| best_of(logits, tokens.chain(self.stops())))
+            }
+        };
+        best.map(|token| Some(token as u32)).ok_or_else(Error::non_finite_logits)
+    }
+}
+
+/// None if the best is not finite, or any is NaN.
+fn best_of(logits: &[f32], tokens: impl Iterator<Item = usize>) -> Option<usize> {
+    let (mut best, mut largest) = (0, f32::NEG_INFINITY);
+    for token in tokens {
+        if logits[token].partial_cmp(&largest)?.then(best.cmp(&token)).is_gt() {
+            (best, largest) = (token, logits[token]);
+        }
+    }
+    largest.is_finite().then_some(best)
+}

@@ -59,7 +59,7 @@ def add_prompt(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 def prompt_of(args: argparse.Namespace) -> str | None:
     prompt: str | None = args.prompt
-    return prompt if args.prompt_file is None else files.read_text(args.prompt_file)
+    return prompt if args.prompt_file is None else files.read_prompt(args.prompt_file)
 
 
 def add_measuring(parser: argparse.ArgumentParser, *, sweeps: bool, runtimes_help: str, prompt_help: str) -> None:

@@ -3,7 +3,8 @@
 from infer_prof.reports import breakdown, floors
 from infer_prof.reports.schema import Ceilings, ModelInfo, Phase, Run, Span
 
-# Bytes a weight and instruction kind, as in rust/core/src/weights/recipe.rs.
+# Bytes a weight and instruction kind, as in rust/core/src/weights/recipe.rs. They are not asked of the engine, because
+# `verify` must work out the same findings from a saved report when the engine has changed.
 _Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")
 RECIPES = {"q8_0": _Q8_0, "q4_0": _Q4_0}
 _BLOCK_VALUES, _K_BLOCK_VALUES = 32, 256

@@ -3,6 +3,7 @@
 use infer_prof_core::Result;
 use infer_prof_core::cache::Policy;
 use infer_prof_core::decode::{CHUNK_TOKENS, Feed, Sequences};
+use infer_prof_core::memory::check_room;
 use infer_prof_core::model::Wanted;
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyArray3, PyArrayMethods};
 use pyo3::prelude::*;
@@ -74,7 +75,8 @@ impl Session {
     }
 
     fn fork(&self, py: Python) -> PyResult<Self> {
-        Ok(Self { engine: self.engine.clone_ref(py), state: Turns::new(self.read(py, |state| Ok(state.clone()))?) })
+        let state = self.read(py, |state| check_room(state.sequences.kv_bytes()).map(|()| state.clone()))?;
+        Ok(Self { engine: self.engine.clone_ref(py), state: Turns::new(state) })
     }
 
     fn compress(&self, py: Python, kv: &str) -> PyResult<()> {

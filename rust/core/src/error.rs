@@ -23,7 +23,9 @@ pub enum Error {
     UnsupportedType { path: PathBuf, name: String, found: String, supported: String },
     #[error("The model's config is not usable: {0}. Correct it, or download the model again.")]
     Spec(String),
-    #[error("The system refused {bytes} bytes of memory. Close other programs, or choose a smaller model.")]
+    #[error(
+        "The system refused {bytes} bytes of memory. Close other programs, or use a smaller model, batch or context."
+    )]
     OutOfMemory { bytes: usize },
     #[error(
         "The model's values are not finite, from {place} on. Its weights are damaged, or its keys or values overflow \

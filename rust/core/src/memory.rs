@@ -90,6 +90,16 @@ impl<'a, T> Disjoint<'a, T> {
     }
 }
 
+/// Asks whether the system would grant `bytes` more. Where an ordinary allocation fails, the process is aborted.
+pub fn check_room(bytes: usize) -> Result<()> {
+    // For a pass's activations.
+    const SPARE_BYTES: usize = 64 << 20;
+    match bytes {
+        0 => Ok(()),
+        _ => MmapMut::map_anon(bytes.saturating_add(SPARE_BYTES)).map(drop).map_err(|_| Error::OutOfMemory { bytes }),
+    }
+}
+
 /// Hands freed memory back to the system. glibc would keep whatever lies below a block that is still in use.
 pub fn release_freed() {
     // SAFETY: it takes the allocator's locks, and touches only free memory.

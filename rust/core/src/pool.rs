@@ -32,21 +32,27 @@ struct Job {
     taken_cpu: Option<usize>,
 }
 
+/// The parts of [`Notice::state`]: the workers inside a job, whether more may enter, and the job's number above.
+const INSIDE: usize = 2 * MAX_THREADS - 1;
+const OPEN: usize = INSIDE + 1;
+const NEXT_JOB: usize = 2 * OPEN;
+
+/// The owner closes a job when no task is left, and waits only for those inside. So a worker that the system has set
+/// aside holds nobody up.
 #[derive(Default)]
 struct Notice {
-    epoch: AtomicUsize,
-    /// `None` in a new epoch tells the workers to end.
+    state: AtomicUsize,
+    /// An open `None` tells the workers to end.
     job: UnsafeCell<Option<Job>>,
 }
 
-// SAFETY: the owner writes `job` only while every worker waits for the next epoch, and workers read it only after
-// seeing that epoch, with acquire ordering.
+// SAFETY: the owner writes `job` only while it is closed and all who found it open have left, and workers read it only
+// after finding it open as they entered, with acquire ordering.
 unsafe impl Sync for Notice {}
 
 #[derive(Default)]
 struct Shared {
     notice: Padded<Notice>,
-    working: Padded<AtomicUsize>,
     /// How many tasks of each thread's share are taken.
     taken: Vec<Padded<AtomicUsize>>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -74,15 +80,21 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
-        for epoch in 1.. {
-            wait(|| self.notice.0.epoch.load(Ordering::Acquire) == epoch, thread::park);
-            // SAFETY: the owner set the job before this epoch, and leaves it until `working` is zero.
-            let Some(job) = (unsafe { *self.notice.0.job.get() }) else { return };
-            if let Some(cpu) = job.taken_cpu.filter(|&cpu| Some(cpu) == placement::current_cpu()) {
-                placement::leave(cpu);
+        let (Notice { state, job }, mut last) = (&self.notice.0, 0);
+        loop {
+            let is_new = |state: usize| state & OPEN != 0 && state & !INSIDE != last;
+            wait(|| is_new(state.load(Ordering::Relaxed)), thread::park);
+            let found = state.fetch_add(1, Ordering::Acquire);
+            if found & OPEN != 0 {
+                last = found & !INSIDE;
+                // SAFETY: the owner set the job before it opened, and leaves it until this worker has left.
+                let Some(job) = (unsafe { *job.get() }) else { return };
+                if let Some(cpu) = job.taken_cpu.filter(|&cpu| Some(cpu) == placement::current_cpu()) {
+                    placement::leave(cpu);
+                }
+                self.work(thread, job);
             }
-            self.work(thread, job);
-            self.working.0.fetch_sub(1, Ordering::Release);
+            state.fetch_sub(1, Ordering::Release);
         }
     }
 }
@@ -145,15 +157,16 @@ impl Pool {
             return (0..tasks).for_each(work);
         }
         let work: &(dyn Fn(usize) + Sync) = &work;
-        // SAFETY: only the lifetime changes, and this call outlasts every use: it catches panics and awaits all workers.
+        // SAFETY: only the lifetime changes, and this call outlasts every use: it catches panics and awaits its workers.
         let work = unsafe { std::mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(work) };
         let job = Job { work, tasks, taken_cpu: placement::current_cpu().filter(|_| self.has_room) };
         let shared = &*self.shared;
         shared.taken.iter().for_each(|taken| taken.0.store(0, Ordering::Relaxed));
-        shared.working.0.store(self.workers.len(), Ordering::Relaxed);
         self.announce(Some(job));
         shared.work(0, job);
-        wait(|| shared.working.0.load(Ordering::Acquire) == 0, thread::yield_now);
+        let state = &shared.notice.0.state;
+        state.fetch_sub(OPEN, Ordering::Relaxed);
+        wait(|| state.load(Ordering::Acquire) & INSIDE == 0, thread::yield_now);
         let payload = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(payload) = payload {
             panic::resume_unwind(payload);
@@ -190,7 +203,7 @@ impl Pool {
         let notice = &self.shared.notice.0;
         // SAFETY: no job is running, because `run` awaits its workers and only one thread can hold the pool.
         unsafe { *notice.job.get() = job };
-        notice.epoch.fetch_add(1, Ordering::Release);
+        notice.state.fetch_add(NEXT_JOB + OPEN, Ordering::Release);
         // This costs a system call only for a worker that sleeps, and one about to sleep keeps the token.
         self.workers.iter().for_each(|worker| worker.thread().unpark());
     }

@@ -127,6 +127,12 @@ impl LayerCache {
         &mut self.pages.make_contiguous()[numbers.start - self.first_page..numbers.end - self.first_page]
     }
 
+    /// The bytes of the pages that are added until `seen` tokens are in.
+    pub(super) fn growth(&self, seen: usize) -> usize {
+        let pages = self.held(seen).end.div_ceil(PAGE) - self.held(seen).start / PAGE;
+        pages.saturating_sub(self.pages.len()) * PAGE * Page::slot_bytes(self.spec.kv_heads, self.spec.head_dim)
+    }
+
     /// The size of a page when `slots` are in use. A compressed layer's last page grows in small steps.
     pub(super) fn room(&self, number: usize, slots: usize) -> usize {
         if self.heads.is_empty() { PAGE } else { PAGE.min((slots - number * PAGE).next_multiple_of(GROUP)) }

@@ -44,6 +44,12 @@ impl KvCache {
         self.position
     }
 
+    /// The bytes that so many more tokens would take.
+    pub fn growth(&self, tokens: usize) -> usize {
+        let owners = self.layers.iter().filter(|layer| layer.spec.kv_source.is_none());
+        owners.map(|layer| layer.growth(self.position + tokens)).fold(0, usize::saturating_add)
+    }
+
     /// Announces a run of passes, so that the early ones compute no queries to keep.
     pub fn expect(&mut self, tokens: usize) {
         self.observed_from = (self.position + tokens).saturating_sub(self.observed);

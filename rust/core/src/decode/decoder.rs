@@ -10,6 +10,7 @@ use crate::cache::Policy;
 use crate::cost::Cost;
 use crate::error::{Error, Result};
 use crate::kernels::Isa;
+use crate::memory::check_room;
 use crate::model::{Model, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::{Component, Stopwatch};
@@ -153,11 +154,9 @@ impl Decoder {
         self.picked.clear();
         self.pick(space.cpu.isa, watch)?;
         let mut accepted = 0;
-        while accepted < drafted && self.picked.get(accepted) == Some(&self.fed[accepted + 1]) {
+        while accepted < drafted && !self.is_done() && self.picked[accepted] == self.fed[accepted + 1] {
+            self.pick(space.cpu.isa, watch)?;
             accepted += 1;
-            if !self.is_done() {
-                self.pick(space.cpu.isa, watch)?;
-            }
         }
         self.sequences.accept(space, self.picked.len() / batch, watch);
         self.tell_drafter(watch);
@@ -183,6 +182,10 @@ impl Decoder {
             return Err(Error::Input(format!("{} prompts came for a batch of {batch}. Give one each.", prompts.len())));
         }
         prompts.iter().enumerate().try_for_each(|(sequence, ids)| self.sequences.check(model, sequence, ids))?;
+        if batch > 1 {
+            let growth = prompts.iter().enumerate().map(|(index, ids)| self.sequences.cache(index).growth(ids.len()));
+            check_room(growth.fold(2 * batch * model.spec.vocab_size * size_of::<f32>(), usize::saturating_add))?;
+        }
         self.drafter.iter_mut().for_each(|drafter| drafter.text.extend_prompt(&prompts[0]));
         self.picked.clear();
         self.logits.reshape(if wanted == Wanted::None { 0 } else { batch }, model.spec.vocab_size);

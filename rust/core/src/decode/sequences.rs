@@ -5,6 +5,7 @@ use std::slice;
 use crate::cache::{KvCache, Policy};
 use crate::error::{Error, Result};
 use crate::kernels::{FEW_TOKENS, vector};
+use crate::memory::check_room;
 use crate::model::{Model, Pass, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::{Component, Stopwatch};
@@ -103,6 +104,10 @@ impl Sequences {
         if feed.chunk == 0 {
             return Err(Error::Input("A chunk of 0 tokens is impossible. Ask for 1 or more.".into()));
         }
+        let rows = if feed.wanted == Wanted::All { feed.ids.len() } else { 0 };
+        // The caller collects the logits in a buffer that doubles.
+        let logit_bytes = 2 * rows * model.spec.vocab_size * size_of::<f32>();
+        check_room(self.caches[feed.sequence].growth(feed.ids.len()).saturating_add(logit_bytes))?;
         self.broken = true;
         let (cache, mut rest) = (&mut self.caches[feed.sequence], feed.ids);
         cache.expect(rest.len());
@@ -143,6 +148,7 @@ impl Sequences {
         let each = tokens.len() / self.count();
         tokens.chunks(each).enumerate().try_for_each(|(sequence, ids)| self.check(model, sequence, ids))?;
         assert!(each * self.count() == tokens.len() && each <= self.room(model));
+        check_room(self.caches.iter().map(|cache| cache.growth(each)).fold(0, usize::saturating_add))?;
         self.broken = true;
         model.forward(space, Pass { tokens, caches: &mut self.caches, wanted: Wanted::All, states: None }, watch)
     }

@@ -15,6 +15,7 @@ use crate::memory::grown;
 
 /// The most keys whose scores are held at once. The softmax is rescaled between spans.
 const SPAN: usize = DEPTH;
+const CHUNK_BYTES: usize = DEPTH * LANES * size_of::<f16>();
 const MEMORY_PAGE_HALVES: usize = 4096 / size_of::<f16>();
 /// A block is prefetched this many blocks before its turn.
 const BLOCKS_AHEAD: usize = SPAN / GROUP;
@@ -177,6 +178,7 @@ impl Rows {
                 let product = Product {
                     weights: keys[chunk * DEPTH * LANES..].as_ptr().cast(),
                     ahead: pages.after_keys(part.end)[chunk * DEPTH * LANES..].as_ptr().cast(),
+                    ahead_bytes: CHUNK_BYTES,
                     panel_stride: dim * LANES * size_of::<f16>(),
                     panels: part.len() / LANES,
                     input: self.queries[chunk * rows..].as_ptr().cast(),
@@ -199,6 +201,7 @@ impl Rows {
             let product = Product {
                 weights: page.head(pages.head).1[part.start % PAGE * LANES..].as_ptr().cast(),
                 ahead: pages.after_values(part.end).as_ptr().cast(),
+                ahead_bytes: CHUNK_BYTES,
                 panel_stride: page.slots() * LANES * size_of::<f16>(),
                 panels: self.head_dim.div_ceil(LANES),
                 input: self.scores.as_ptr().cast::<f32>().wrapping_add(part.start - pages.span.start).cast(),

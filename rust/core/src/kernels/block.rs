@@ -45,7 +45,7 @@ impl Layout {
     }
 
     fn end(self) -> usize {
-        self.panel(self.panel_count()).start
+        self.panel(self.panel_count() - 1).end
     }
 
     /// The indices of a step's scale and minimum, in halves.

@@ -6,7 +6,7 @@ use bytemuck::{Zeroable, cast};
 
 use super::input::{Bf16Chunk, FloatChunk};
 use super::isa::{LANES, Simd};
-use super::tile::{LINE_BYTES, Product, Tile};
+use super::tile::{DEPTH, LINE_BYTES, Product, Tile};
 
 /// A panel's layout, in steps of two values of each row.
 pub trait Floats {
@@ -106,6 +106,7 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
     #[inline(always)]
     unsafe fn run<const P: usize, const T: usize>(s: S, product: &Product) {
         let (input, stride) = (product.input, size_of::<FloatChunk>());
+        let pace = product.ahead_bytes.div_ceil(DEPTH / 2);
         // SAFETY: every read is of a step below `depth`, in one of `P` panels or `T` tokens.
         unsafe {
             accumulate::<S, P, T>(
@@ -120,8 +121,9 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
                         let mut weights = [S::F::zeroed(); P];
                         for p in 0..P {
                             let offset = p * product.panel_stride + index * W::STEP_BYTES;
+                            let ahead = if T <= 2 { offset } else { p * product.panel_stride + index * pace };
                             if W::FROM_MEMORY && which * LINE_BYTES < W::STEP_BYTES {
-                                s.prefetch(product.ahead.wrapping_add(offset + which * LINE_BYTES));
+                                s.prefetch(product.ahead.wrapping_add(ahead + which * LINE_BYTES));
                             }
                             weights[p] = W::load(s, product.weights.add(offset), which);
                         }

@@ -45,9 +45,10 @@ impl<S: Simd, C: Codes> Tile<S> for IntegerTile<C> {
 /// [`add_block`] for weights that come from memory. Unpacking needs registers too, so the panels take turns.
 #[inline(always)]
 unsafe fn add_packed<S: Simd, C: Codes, const P: usize, const T: usize>(s: S, product: &Product, block: usize) {
+    let (lead, share) =
+        if T <= 2 { (C::LEAD_BYTES, C::STREAM_BYTES) } else { (0, product.ahead_bytes.div_ceil(BLOCKS)) };
     for panel in 0..P {
-        let ahead = product.ahead.wrapping_add(panel * product.panel_stride + C::LEAD_BYTES + block * C::STREAM_BYTES);
-        prefetch(s, ahead, C::STREAM_BYTES);
+        prefetch(s, product.ahead.wrapping_add(panel * product.panel_stride + lead + block * share), share);
         // SAFETY: the caller's promise.
         unsafe { add_block::<S, C, 1, T>(s, product, panel, block) };
     }

@@ -1,5 +1,7 @@
 //! A row of logits under a bitmask of the tokens that are allowed.
 
+use bytemuck::cast;
+
 use super::isa::{Isa, LANES, Simd, with_simd};
 use super::vector::across;
 
@@ -46,7 +48,8 @@ pub fn keep_set(isa: Isa, words: &[u64], logits: &mut [f32]) {
                 0 => run.fill(FORBIDDEN),
                 _ => {
                     for (index, vector) in run.as_chunks_mut().0.iter_mut().enumerate() {
-                        *vector = s.lanes(masked(s, word, index, vector));
+                        // Unpinned, this becomes a masked store, which takes 20 cycles on Zen 3.
+                        *vector = cast(s.pinned(cast(masked(s, word, index, vector))));
                     }
                 }
             }

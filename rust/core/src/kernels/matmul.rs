@@ -101,6 +101,7 @@ impl Matrix {
             whole: Product {
                 weights: self.data[strip.first * self.panel_bytes()..].as_ptr(),
                 ahead: std::ptr::null(),
+                ahead_bytes: self.dtype().bytes(DEPTH * LANES),
                 panel_stride: strip.step * self.panel_bytes(),
                 panels: strip.count,
                 input: match needs {
@@ -152,7 +153,10 @@ impl Work<'_> {
     /// Calls `visit` for each chunk of each run of `panels` panels, with the weights that follow as upcoming.
     #[inline(always)]
     fn for_each_part(&self, input_stride: usize, panels: usize, mut visit: impl FnMut(Product)) {
-        let (whole, chunk_bytes) = (&self.whole, self.matrix.dtype().bytes(DEPTH * LANES));
+        let (whole, chunk_bytes) = (&self.whole, self.whole.ahead_bytes);
+        // A few tokens read a strip from end to end, and the first of their tiles takes a whole chunk at once.
+        let is_streamed = whole.tokens <= FEW_TOKENS;
+        let lead = if is_streamed && whole.tokens > STREAMS { chunk_bytes } else { PREFETCH_BYTES };
         let weights = |chunk, panel| whole.weights.wrapping_add(panel * whole.panel_stride + chunk * chunk_bytes);
         for chunk in 0..whole.depth.div_ceil(DEPTH) {
             for panel in (0..whole.panels).step_by(panels) {
@@ -160,12 +164,12 @@ impl Work<'_> {
                     if panel + panels < whole.panels { weights(chunk, panel + panels) } else { weights(chunk + 1, 0) };
                 visit(Product {
                     weights: weights(chunk, panel),
-                    ahead: weights(chunk, panel).wrapping_add(PREFETCH_BYTES),
+                    ahead: weights(chunk, panel).wrapping_add(lead),
                     panels: panels.min(whole.panels - panel),
                     input: whole.input.wrapping_add(chunk * whole.tokens * input_stride),
                     out: whole.out.wrapping_add(panel * LANES),
                     depth: DEPTH.min(whole.depth - chunk * DEPTH),
-                    upcoming: slice_from_raw_parts(next, chunk_bytes),
+                    upcoming: if is_streamed { NOTHING_UPCOMING } else { slice_from_raw_parts(next, chunk_bytes) },
                     ..*whole
                 });
             }
@@ -179,13 +183,8 @@ impl Work<'_> {
             K::INPUT_STRIDE,
             STREAMS,
             #[inline(always)]
-            |mut part| {
-                if part.tokens <= K::MAX_TOKENS {
-                    part.upcoming = NOTHING_UPCOMING;
-                }
-                // SAFETY: a part lies within the whole.
-                unsafe { multiply::<S, K>(s, &part) }
-            },
+            // SAFETY: a part lies within the whole.
+            |part| unsafe { multiply::<S, K>(s, &part) },
         );
     }
 
@@ -211,7 +210,8 @@ impl Work<'_> {
 
     #[inline(always)]
     unsafe fn codes<S: Simd, C: Codes, O: Codes>(&self, s: S) {
-        if self.whole.tokens <= S::INTEGER_TOKENS {
+        // Unpacking into scratch first pays only when many tiles share it.
+        if self.whole.tokens <= FEW_TOKENS {
             // SAFETY: the caller's promise.
             return unsafe { self.direct::<S, IntegerTile<C>>(s) };
         }

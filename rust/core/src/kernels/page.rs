@@ -48,8 +48,12 @@ impl Page {
     /// `head_dim` must be even, and `slots` whole panels.
     pub fn new(heads: usize, head_dim: usize, slots: usize) -> Self {
         assert!(head_dim.is_multiple_of(2) && slots.is_multiple_of(LANES) && (1..=PAGE).contains(&slots));
-        let lines = vec![Line::zeroed(); heads * slots * slot_halves(head_dim) / (2 * LANES)].into();
+        let lines = vec![Line::zeroed(); slots * Self::slot_bytes(heads, head_dim) / size_of::<Line>()].into();
         Self { head_dim, slots, lines }
+    }
+
+    pub fn slot_bytes(heads: usize, head_dim: usize) -> usize {
+        heads * slot_halves(head_dim) * size_of::<f16>()
     }
 
     pub fn head_dim(&self) -> usize {
@@ -70,7 +74,7 @@ impl Page {
             return;
         }
         let (dim, kept) = (self.head_dim, slots.min(self.slots));
-        let heads = self.bytes() / size_of::<f16>() / (self.slots * slot_halves(dim));
+        let heads = self.bytes() / self.slots / Self::slot_bytes(1, dim);
         let mut page = Self::new(heads, dim, slots);
         for head in 0..heads {
             let ((keys, values), (new_keys, new_values)) = (self.steps(head), page.steps_mut(head));

@@ -14,6 +14,9 @@ pub struct Product {
     pub weights: *const u8,
     /// The prefetch's counterpart of `weights`: it runs alongside the reads, from here.
     pub ahead: *const u8,
+    /// The bytes that it covers in a whole [`DEPTH`]. Tiles share them out, so that memory works while all of them do.
+    /// A tile of one or two tokens is taken to be the only one, and goes by a constant.
+    pub ahead_bytes: usize,
     /// Bytes from one panel to the next.
     pub panel_stride: usize,
     pub panels: usize,
@@ -31,6 +34,11 @@ pub struct Product {
 pub const NOTHING_UPCOMING: *const [u8] = std::ptr::slice_from_raw_parts(std::ptr::null(), 0);
 
 impl Product {
+    #[inline(always)]
+    fn prefetched(&self) -> usize {
+        self.ahead_bytes * self.depth / DEPTH
+    }
+
     /// The sums of one token and one panel.
     #[inline(always)]
     pub fn sums<S: Simd>(&self, token: usize, panel: usize) -> *mut S::F {
@@ -64,12 +72,13 @@ pub unsafe fn multiply<S: Simd, K: Tile<S>>(s: S, product: &Product) {
         }
         let tiles = product.tokens.div_ceil(K::MAX_TOKENS);
         let (size, larger) = (product.tokens / tiles, product.tokens % tiles);
-        let mut rest = *product;
+        let mut rest = Product { ahead_bytes: product.ahead_bytes.div_ceil(tiles), ..*product };
         for (size, count) in [(size + 1, larger), (size, tiles - larger)] {
             if count > 0 {
                 run_of::<S, K>(s, &rest, size, count);
                 rest.input = rest.input.wrapping_add(size * count * K::INPUT_STRIDE);
                 rest.out = rest.out.wrapping_add(size * count * rest.out_stride);
+                rest.ahead = rest.ahead.wrapping_add(count * rest.prefetched());
                 rest.upcoming = NOTHING_UPCOMING;
             }
         }
@@ -121,6 +130,7 @@ unsafe fn tiles<S: Simd, K: Tile<S>, const P: usize, const T: usize>(
                 }
                 // SAFETY: the caller vouches for `count` tiles of `T` tokens on these panels.
                 unsafe { K::run::<P, T>(s, &tile) };
+                tile.ahead = tile.ahead.wrapping_add(tile.prefetched());
                 tile.input = tile.input.wrapping_add(T * K::INPUT_STRIDE);
                 tile.out = tile.out.wrapping_add(T * tile.out_stride);
             }

@@ -204,11 +204,11 @@ impl<'a> Loader<'a> {
     }
 
     fn vector(&mut self, role: &str, len: usize) -> Result<Vec<f32>> {
-        let (tensor, mut values) = (self.tensor(role, &[len])?, vec![0.0; len]);
+        let (tensor, mut values) = (self.tensor(role, &[len])?, vec![0.0; if self.planning { 1 } else { len }]);
         if !self.planning {
             tensor.read(0, &mut values)?;
         }
-        self.count(size_of_val(&*values))?;
+        self.count(len * size_of::<f32>())?;
         Ok(values)
     }
 
@@ -236,10 +236,12 @@ impl<'a> Loader<'a> {
             |recipe: Recipe| recipe.dtype(role, self.layer, self.spec.layers.len(), tensor.cols, tensor.dtype);
         let dtype = self.source.recipe.map_or(tensor.dtype, converted);
         let bytes = Matrix::size(dtype, rows, tensor.cols);
-        *self.matrix_bytes.entry(dtype).or_default() += bytes;
+        let of_type = self.matrix_bytes.entry(dtype).or_default();
+        *of_type = of_type.saturating_add(bytes);
         let tensor = tensor.slice(first..first + if self.planning { 0 } else { rows });
         let (before, progress) = (self.bytes, &mut self.progress);
-        let matrix = Matrix::pack(&tensor, dtype, &mut self.arena, self.pool, |done| progress(before + done))?;
+        let matrix =
+            Matrix::pack(&tensor, dtype, &mut self.arena, self.pool, |done| progress(before.saturating_add(done)))?;
         self.count(bytes)?;
         Ok(Linear { matrix, bias: None })
     }

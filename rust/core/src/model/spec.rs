@@ -110,6 +110,7 @@ pub struct LayerSpec {
 
 /// Far above any real size, and small enough that a product of three sizes fits in 64 bits.
 const MAX_SIZE: usize = 1 << 21;
+const MAX_EXPERTS: usize = 1 << 18;
 const MAX_LAYERS: usize = 1024;
 
 fn require(holds: bool, fault: impl FnOnce() -> String) -> Result<()> {
@@ -144,6 +145,7 @@ impl Spec {
         }
         if let Some(moe) = self.moe {
             require_sizes(&[("the expert count", moe.experts), ("the expert width", moe.width)])?;
+            require(moe.experts * count <= MAX_EXPERTS, || format!("its layers have over {MAX_EXPERTS} experts"))?;
             require((1..=moe.experts).contains(&moe.top_k), || {
                 format!("a token uses {} of {} experts", moe.top_k, moe.experts)
             })?;

@@ -60,12 +60,16 @@ fn drafts_stop_when_they_fail_or_cost_too_much_and_come_back_when_they_would_pay
     assert!(drafter.propose(10).is_empty());
 }
 
-/// The mask keeps to three tokens, so that drafts are found, and are often right and often wrong.
+/// The mask allows two of three tokens, so that drafts are found, and are often right and often wrong.
 #[test]
 fn drafted_output_is_plain_output_across_the_ring_under_every_policy() {
     let (model, mut space) = best();
-    let edges = (0..7).flat_map(|state| [[state, state % 2, (state + 1) % 7], [state, 2, (state + 3) % 7]]);
-    let mask = Arc::new(Automaton::from_transitions(&edges.collect::<Vec<_>>(), &[0], 100).unwrap());
+    let mut rng = fastrand::Rng::with_seed(0);
+    let edges = (0..160).flat_map(|state| {
+        let barred = rng.i64(0..3);
+        [1, 2].map(|offset| [state, (barred + offset) % 3, state + 1])
+    });
+    let mask = Arc::new(Automaton::from_transitions(&edges.collect::<Vec<_>>(), &[160], 100).unwrap());
     for kv in POLICIES.map(|json| Policy::from_json(json).ok()).into_iter().chain([None]) {
         let mut run = |draft| {
             let settings = Settings {

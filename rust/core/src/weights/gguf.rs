@@ -8,7 +8,10 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_RANK: u32 = 8;
 const MAX_NESTING: usize = 4;
 /// Keys, tensors and array items together. The largest real vocabularies need under 2 million.
-const MAX_ITEMS: u64 = 1 << 24;
+const MAX_ITEMS: u64 = 1 << 22;
+/// For keys, and for tensors.
+const MAX_NAMES: u64 = 1 << 16;
+const MAX_TEXT_BYTES: usize = 128 << 20;
 
 /// ggml's tensor types by id, with gaps where an id was retired.
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS \
@@ -34,6 +37,7 @@ fn malformed<T>(fault: String) -> Parsed<T> {
 struct Reader<'a> {
     rest: &'a [u8],
     items_left: u64,
+    text_bytes: usize,
 }
 
 impl Reader<'_> {
@@ -67,6 +71,10 @@ impl Reader<'_> {
     fn text(&mut self) -> Parsed<String> {
         let len = self.size()?;
         let bytes = self.rest.split_off(..len).ok_or(Fault::CutOff)?;
+        self.text_bytes += len;
+        if self.text_bytes > MAX_TEXT_BYTES {
+            return malformed(format!("its header has over {} MiB of text", MAX_TEXT_BYTES >> 20));
+        }
         Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 
@@ -125,13 +133,16 @@ fn data_bytes(name: &str, entry: &Entry) -> Parsed<u64> {
 }
 
 pub(super) fn parse(file: &[u8]) -> Parsed<Header> {
-    let mut reader = Reader { rest: &file[MAGIC.len()..], items_left: MAX_ITEMS };
+    let mut reader = Reader { rest: &file[MAGIC.len()..], items_left: MAX_ITEMS, text_bytes: 0 };
     match reader.u32()? {
         2 | 3 => {}
         version if version.swap_bytes() <= 3 && version != 0 => return malformed("it is a big-endian GGUF".into()),
         version => return malformed(format!("it is GGUF version {version}, and only 2 and 3 are known")),
     }
     let (tensor_count, key_count) = (reader.count()?, reader.count()?);
+    if tensor_count.max(key_count) > MAX_NAMES {
+        return malformed(format!("its header lists over {MAX_NAMES} keys or tensors"));
+    }
     let metadata = (0..key_count).map(|_| reader.key()).collect::<Parsed<Vec<_>>>()?;
     let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Parsed<Vec<_>>>()?;
     let alignment = match metadata.iter().find(|(key, _)| key == "general.alignment") {

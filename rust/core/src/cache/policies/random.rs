@@ -36,6 +36,9 @@ impl Rule for Random {
 
     fn compress(&self, layer: &mut Editor) {
         let kept = kept(layer.context, self.keep, self.sinks + self.recent);
+        if kept == layer.context {
+            return;
+        }
         layer.decide(|layer, head, positions| {
             let stream = mix(mix(mix(self.seed) ^ layer.layer as u64) ^ head as u64);
             let scores: Vec<_> = positions.iter().map(|&at| (mix(stream ^ u64::from(at)) >> 11) as f64).collect();

@@ -31,7 +31,9 @@ impl Rule for Window {
         let kept = kept(layer.context, self.keep, self.sinks);
         let sinks = self.sinks.min(kept);
         let evicted = sinks..layer.seen - (kept - sinks);
-        layer.decide_by_position(|position| if evicted.contains(&position) { Fate::Evict } else { Fate::Keep });
+        if !evicted.is_empty() {
+            layer.decide_by_position(|position| if evicted.contains(&position) { Fate::Evict } else { Fate::Keep });
+        }
     }
 
     fn period(&self) -> Option<usize> {

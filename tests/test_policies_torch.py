@@ -66,8 +66,9 @@ def test_it_holds_packed_codes_and_frees_the_rest(llama, text, head_bytes):
 def test_gemma_counts_each_owner_once_and_a_window_for_sliding_layers(tiny_gemma4):
     with opened(TORCH, tiny_gemma4) as backend:
         cache = compressed(backend, CONTEXT, "window:keep=0.25")
-    assert [layer["entries"] for layer in cache.layers()] == [{16: tiny.WINDOW}, {16: tiny.WINDOW}, {16: 64}]
-    assert cache.kv_bytes == storage_bytes(cache._store) == 2 * 4 * (2 * tiny.WINDOW * 32 + 64 * 64)
+    sliding = tiny.WINDOW - 1
+    assert [layer["entries"] for layer in cache.layers()] == [{16: sliding}, {16: sliding}, {16: 64}]
+    assert cache.kv_bytes == storage_bytes(cache._store) == 2 * 4 * (2 * sliding * 32 + 64 * 64)
 
 
 def test_a_peak_on_the_cpu_sees_memory_that_is_given_back(llama):

@@ -47,15 +47,13 @@ class Layer(CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         count = key_states.shape[2]
-        visible, _ = self.get_mask_sizes(count)
         keys, values = (side.flatten(0, 1).to(self.newest.keys.dtype) for side in (key_states, value_states))
         self.newest = self.newest.then(Plain(range(self.seen, self.seen + count), keys, values))
         self.seen += count
-        keys, values = (
-            torch.unflatten(side[:, -visible:], 0, (-1, self.heads)) for side in self._read(key_states.dtype)
-        )
-        if self.window is not None and len(self.newest) > self.window:
-            self.drop_oldest(len(self.newest) - self.window)
+        keys, values = (torch.unflatten(side, 0, (-1, self.heads)) for side in self._read(key_states.dtype))
+        # The next token will fill the window itself.
+        if self.window is not None and len(self.newest) >= self.window:
+            self.drop_oldest(len(self.newest) - self.window + 1)
         return keys, values
 
     def _runs(self) -> list[Run]:
@@ -68,8 +66,7 @@ class Layer(CacheLayerMixin):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         """Every query sees all that a full layer holds, so the mask may take it for the latest positions."""
         held = sum(map(len, self._runs()))
-        visible = held if self.window is None else min(held, self.window - 1)
-        return visible + query_length, self.seen - visible
+        return held + query_length, self.seen - held
 
     def get_seq_length(self) -> int:
         """transformers numbers new tokens from here, so it is not the number held."""

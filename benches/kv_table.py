@@ -14,12 +14,12 @@ from infer_prof.render.text import ABSENT, interval, number, percent
 from infer_prof.reports.figures import Estimate
 from infer_prof.reports.kv_schema import KvResult
 
-_KEEPS = [step / 1000 for step in range(1, 1001)]
+_KEEPS = [step / 250 for step in range(1, 251)]
 
 
-def sizer(model: infer_prof.Model, length: int) -> Callable[[str], int]:
+def sizer(model: infer_prof.Model, length: int, policies: list[str]) -> Callable[[str], int]:
     """A policy's bytes depend on the context's length alone."""
-    context = model._engine.session(observe=length)
+    context = model._engine.session(observe=max(kv_policy.parse(policy).observed for policy in policies))
     context.feed([index % model.vocab_size for index in range(length)])
 
     def held_bytes(policy: str) -> int:
@@ -76,7 +76,7 @@ def main() -> None:
     args = parser.parse_args()
 
     model = infer_prof.load(args.model, threads=args.threads, weights=args.weights)
-    held_bytes, policies = sizer(model, args.length), []
+    held_bytes, policies = sizer(model, args.length, args.policies), []
     for budget in args.budgets:
         is_ratio = budget[0].isdigit()
         budget_bytes = held_bytes("none") / float(budget) if is_ratio else held_bytes(budget)

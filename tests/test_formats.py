@@ -19,7 +19,7 @@ from support.material import SPELT_OUT
 from support.reports import page
 from support.scripted import scripted
 
-ENDINGS = (".html", ".md", ".csv", ".trace.json")
+ENDINGS = (".html", ".md", ".csv", ".tex", ".trace.json")
 
 
 @pytest.fixture
@@ -87,11 +87,21 @@ def test_every_kind_has_every_format(path, saved):
     report = Report.load(path)
     figures = set(re.findall(r"\d+\.\d+", page(report)))
     assert figures <= set(re.findall(r"\d+\.\d+", saved(report, ".md").read_text()))
+    assert "\\begin{tabular}" in saved(report, ".tex").read_text(encoding="utf-8")
     table = pd.read_csv(saved(report, ".csv"), low_memory=False)
     assert table["value"].dtype == float
     assert not table.drop(columns=["value", "text"]).duplicated().any()
     assert table["table"].eq("metrics" if report.runs else report.kind).any()
     assert slices(saved(report, ".trace.json"))
+
+
+def test_latex_has_the_page_s_cells_and_obeys_no_text(report, saved):
+    tex = saved(material.awkward(report), ".tex").read_text(encoding="utf-8")
+    body = "\n".join(line for line in tex.splitlines() if not line.startswith("%"))
+    assert "attention & " in body
+    assert not re.search(r"\\(x1b|n\b|u202e)|(?<!\\)[%#_~]|\$x\$", body)
+    for columns, rows in re.findall(r"\\begin\{tabular\}\{(\w+)\}(.*?)\\bottomrule", body, re.DOTALL):
+        assert {len(re.findall(r"(?<!\\)&", row)) for row in rows.split(" \\\\\n")[:-1]} == {len(columns) - 1}
 
 
 @pytest.mark.parametrize("show", [text.duration, text.size, text.number, text.percent])

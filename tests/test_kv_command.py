@@ -145,7 +145,7 @@ def test_the_defaults_fit_a_short_context_without_a_chat_template(tiny_llama, tm
 
 def test_a_sample_depends_on_no_other_policy_task_or_seed(tiny_llama):
     alone = infer_prof.kv(tiny_llama, **SMALL | {"kv": "random:keep=0.5,recent=8", "seed": 43})
-    among = SMALL | {"kv": ["spg", "random:keep=0.5,recent=8"], "tasks": [NEEDLE, TEXT], "seeds": 2, "threads": 2}
+    among = SMALL | {"kv": ["spg", "random:keep=0.5,recent=8"], "tasks": [NEEDLE, TEXT], "seeds": 2}
     others = outcomes(infer_prof.kv(tiny_llama, **among).data["kv"]["trials"])
     trials = outcomes(alone.data["kv"]["trials"])
     assert all(trial in others for trial in trials)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from infer_prof.render import kv_findings, overview, widgets
-from infer_prof.render.text import ABSENT, counted, duration, interval, joined, number, percent
+from infer_prof.render.text import ABSENT, counted, duration, interval, joined, number, percent, size
 from infer_prof.reports.figures import Estimate
 from infer_prof.reports.kv_figures import grouped
 from infer_prof.reports.kv_schema import PERPLEXITY, KvContrast, KvResult, KvSpread, KvTask, KvTaskSummary
@@ -159,7 +159,7 @@ def _memory(task: str, results: list[KvResult]) -> Iterator[RenderableType]:
         if half_life is not None and cache["shares"]:
             shares = ", ".join(f"{percent(share)} at {bits} bits" for bits, share in cache["shares"].items())
             yield widgets.note(
-                f"{result['policy']} holds tokens: {shares}; {number(cache['auxiliary_bytes'] / MIB)} MiB auxiliary; "
+                f"{result['policy']} holds tokens: {shares}; {size(cache['auxiliary_bytes'])} auxiliary; "
                 f"half-life {half_life:,.0f} tokens; {result['end']['requantisations']:g} requantisation passes."
             )
 

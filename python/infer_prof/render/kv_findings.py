@@ -36,7 +36,7 @@ def _verdict(choice: KvChoice, max_loss: float) -> str:
     elif high > max_loss:
         doubt = f" Its interval reaches {percent(high)}, so run more samples to be sure."
     lost = f"loses {percent(loss)}{' at most' * (len(choice['tasks']) > 1)}" if loss > 0 else "loses nothing"
-    return f"{choice['policy']} is {choice['memory_reduction']:.2f}× smaller, and {lost}.{doubt}"
+    return f"{choice['policy']} is {choice['memory_reduction']:.2f}× smaller than none, and {lost}.{doubt}"
 
 
 def _cautions(kv: Kv) -> Iterator[str]:

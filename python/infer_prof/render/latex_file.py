@@ -1,5 +1,6 @@
 """A report's tables as LaTeX, to `\\input` into a document that loads booktabs."""
 
+import re
 from collections.abc import Iterator
 
 from infer_prof.render import document
@@ -29,9 +30,12 @@ _ESCAPES = str.maketrans(
         "→": r"$\rightarrow$",
         "≤": r"$\le$",
         "≥": r"$\ge$",
+        "…": r"\dots{}",
         "\n": " ",
     }
 )
+# pdfLaTeX stops at a character that it has no glyph for.
+_FOREIGN = re.compile(r"[^ -~À-ÏÑ-Ýß-ïñ-ýÿ]")
 
 
 def render(report: Report) -> bytes:
@@ -53,9 +57,9 @@ def _float(section: Section, table: Table, subject: str) -> Iterator[str]:
     rows = [*table.rows, *table.totals]
     kept = [index for index, column in enumerate(table.columns) if column.title or any(row[index].text for row in rows)]
     caption = f"{subject}: {section.title}" + (f" ({section.detail})" if section.detail else "")
-    yield from ("", r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption.translate(_ESCAPES)}}}")
+    yield from ("", r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{_escaped(caption)}}}")
     yield rf"\begin{{tabular}}{{{''.join('r' if table.columns[index].is_figure else 'l' for index in kept)}}}"
-    titles = [[column.title.translate(_ESCAPES) for column in table.columns]]
+    titles = [[_escaped(column.title) for column in table.columns]]
     parts = [
         *([titles] if any(titles[0]) else []),
         *([[_cell(phrase) for phrase in row] for row in part] for part in (table.rows, table.totals) if part),
@@ -66,6 +70,10 @@ def _float(section: Section, table: Table, subject: str) -> Iterator[str]:
     yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
 
 
+def _escaped(text: str) -> str:
+    return _FOREIGN.sub(lambda char: f"(U+{ord(char[0]):04X})", text.translate(_ESCAPES))
+
+
 def _cell(phrase: Phrase) -> str:
-    text = phrase.text.translate(_ESCAPES)
+    text = _escaped(phrase.text)
     return rf"\textbf{{{text}}}" if text and all("bold" in piece.styles for piece in phrase.pieces) else text

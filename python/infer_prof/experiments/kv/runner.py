@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from infer_prof import defaults, host, options
 from infer_prof.errors import InferProfError
-from infer_prof.experiments import plan, record
+from infer_prof.experiments import interrupts, plan, record
 from infer_prof.experiments.kv import choices, identity, schedule
 from infer_prof.experiments.kv.journal import Journal
 from infer_prof.experiments.kv.sampler import Key, Sampler
@@ -182,6 +182,7 @@ def _errors(trials: list[KvTrial]) -> list[str]:
     return [f"{trial['policy']} on {trial['task']}: {error}" for error, trial in firsts.items()]
 
 
+@interrupts.unbroken
 def _finish(report: ReportData, keys: list[Key], saved: Journal) -> Report:
     trials = [trial for key in keys for trial in saved.samples.get(key, [])]
     errors = _errors(trials)

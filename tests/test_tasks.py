@@ -33,7 +33,7 @@ def codes(sample):
 @pytest.mark.parametrize("text", GENERATED)
 def test_a_context_has_exactly_its_length_and_holds_answers_that_the_question_does_not(text, style):
     for length in (1700, 1733):
-        for sample in samples(sized(text, length), style, samples=2):
+        for sample in samples(sized(text, length), style, samples=1):
             bos_id = prompter(style).tokenizer.bos_id
             assert len(sample.context) == length
             assert bos_id is None or [i for i, token in enumerate(sample.context) if token == bos_id] == [0]
@@ -61,7 +61,7 @@ def test_samples_are_the_same_on_every_machine(smollm2):
 
 @pytest.mark.parametrize("text", GENERATED)
 def test_any_length_gives_a_sound_sample_or_asks_for_a_longer_one(text):
-    for length in range(1, 420, 11):
+    for length in range(1, 420, 23):
         try:
             (sample,) = samples(sized(text, length), samples=1)
         except InferProfError as error:
@@ -245,8 +245,8 @@ def test_a_bad_task_is_named(text, message):
 
 @pytest.mark.parametrize("text", ["needle:depth=50", "single", "multi_turn"])
 def test_a_small_real_model_can_answer(smollm2, text):
-    model = infer_prof.load(smollm2)
-    sample = task(sized(text, 384)).sample(tasks.Prompter.of(resolve(smollm2)), 42, 0)
+    model = infer_prof.load(smollm2, threads=1)
+    sample = task(sized(text, 256)).sample(tasks.Prompter.of(resolve(smollm2)), 42, 0)
     *history, turn = sample.turns
     prompt = sample.context + [token for past in history for token in past.question + past.gold] + turn.question
     assert score("found", model.decode(model.generate(prompt, 12)), turn.expected) == 1

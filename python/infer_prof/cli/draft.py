@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--groups", type=flags.whole_numbers, metavar="N,...", help="without MODEL: groups from 1 to 5 (default: all)"
     )
-    flags.add_threads(parser)
+    parser.add_argument(
+        "-t", "--threads", type=int, metavar="N", help="MODEL's (default: the physical cores), or torch's (default: 1)"
+    )
     parser.add_argument(
         "--repeat",
         type=int,

@@ -82,7 +82,7 @@ def _searches(data: ReportData) -> Iterator[RenderableType]:
     yield widgets.facts(
         [
             ("plain, SIMD", f"scans on one thread, timed in Rust; {data['machine']['isa']} kernels"),
-            ("index", "the same query again and again, so its slots stay in the CPU's cache"),
+            ("index", "one query again and again, so its slots stay in the CPU's cache"),
             ("moving", "the index, with a random token added to each row at every step"),
             ("torch", joined("batched, on the CPU", threads, libraries.get("torch"))),
             ("transformers", joined("prompt lookup, row by row", threads, libraries.get("transformers"))),
@@ -178,7 +178,7 @@ def _generation(data: ReportData) -> Iterator[RenderableType]:
         )
     yield table
 
-    yield widgets.heading("A drafted step", "mean time; verifying is the forward pass, with a draft or without")
+    yield widgets.heading("A drafted step", "mean time · verifying is the whole forward pass")
     table = widgets.table("prompt", ">drafting", ">verifying", ">rollback", ">other")
     for prompt in prompts:
         step_s = prompt["step_s"] or {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from infer_prof import defaults, host, kv_policy, options
+from infer_prof import defaults, kv_policy, options
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import cautions, plan, record
 from infer_prof.experiments.draft import generation, searches
@@ -60,7 +60,8 @@ def draft(
             random_weights=random_weights or None,
         )
         chosen = _groups(groups)
-        data = _begin({"groups": chosen, "repeat": repeat, "seed": seed}, threads or host.default_threads())
+        # Our searches have one thread, so torch gets more only on request.
+        data = _begin({"groups": chosen, "repeat": repeat, "seed": seed}, threads or 1)
         with record.keeping_finished(data, lambda: data["draft"]["cells"]):
             searches.measure(data, chosen, repeat, seed, progress)
         return record.finish(data)

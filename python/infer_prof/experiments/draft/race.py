@@ -7,8 +7,8 @@ from collections.abc import Callable
 from infer_prof import _core
 from infer_prof.reports.draft_schema import DRAFT_STAGES, DraftRepeat, DraftSide
 
-# Short enough that both sides meet the same load on the machine, and long enough to keep their caches warm.
-_TURN_TOKENS = 16
+# Laps are collected only this often, as the workers fall asleep meanwhile.
+_PASSES_A_COLLECTION = 128
 
 
 class _Runner:
@@ -25,15 +25,15 @@ class _Runner:
         self._stages_s = dict.fromkeys(DRAFT_STAGES, 0.0)
         decoder.record = True
 
-    def run_to(self, count: int) -> None:
-        decoder, ids = self.decoder, self.ids
-        if decoder.done or len(ids) >= count:
-            return
+    def step(self) -> None:
         start_s = time.perf_counter()
-        while not decoder.done and len(ids) < count:
-            ids += decoder.step()
+        self.ids += self.decoder.step()
         self._decode_s += time.perf_counter() - start_s
-        for laps in decoder.take_laps():
+        if self.decoder.done or self.decoder.draft_counts["passes"] % _PASSES_A_COLLECTION == 0:
+            self._collect()
+
+    def _collect(self) -> None:
+        for laps in self.decoder.take_laps():
             self._pass_tokens.append(next(lap["rows"] for lap in laps if lap["component"] == "embedding"))
             self._pass_s.append(sum(lap["seconds"] for lap in laps))
             for lap in laps:
@@ -60,11 +60,9 @@ def race(
 ) -> tuple[DraftRepeat, list[int]]:
     """`decoder` makes one that drafts or not. Also returns plain decoding's tokens."""
     runners = {drafts: _Runner(decoder(drafts), prompt) for drafts in (drafted_first, not drafted_first)}
-    count = 0
-    while not all(runner.decoder.done for runner in runners.values()):
-        count += _TURN_TOKENS
-        for runner in runners.values():
-            runner.run_to(count)
+    # Whichever is behind takes the next step, so that both meet the same load on the machine at the same depth.
+    while running := [runner for runner in runners.values() if not runner.decoder.done]:
+        min(running, key=lambda runner: len(runner.ids)).step()
     plain, drafted = runners[False], runners[True]
     pairs = enumerate(itertools.zip_longest(plain.ids, drafted.ids))
     difference = next((index for index, (expected, got) in pairs if expected != got), None)

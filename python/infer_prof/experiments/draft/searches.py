@@ -76,7 +76,7 @@ def _checked(got: list[list[int]], expected: list[list[int]], sample: Callable[[
 
 def _sampled(times_s: Callable[[int], list[float]], repeat: int) -> list[float]:
     """After a warm-up, which also tells how many samples there is time for."""
-    warmup_s = max(min(times_s(2)), 1e-9)
+    warmup_s = max(*times_s(1), 1e-9)
     return times_s(min(repeat, max(int(_METHOD_S / warmup_s), _LEAST_SAMPLES)))
 
 

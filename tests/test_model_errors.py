@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 
 import infer_prof
 import pytest
@@ -11,6 +12,8 @@ from infer_prof.cli import main
 from infer_prof.models import describe, resolve
 from support import tiny
 from support.folders import change_json, change_tensors, copy_with
+from support.peers import require
+from support.runtimes import driven
 
 UP = "model.layers.1.mlp.up_proj.weight"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
@@ -235,3 +238,43 @@ def test_a_broken_tokenizer_stops_text_but_not_ids(folder):
     (folder / "tokenizer.json").write_text(POINTER)
     with pytest.raises(ModelError, match=r"tokenizer\.json is a Git LFS pointer"):
         infer_prof.load(folder).encode("Hello")
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5", "unheard_of", "pickle"])
+def test_no_code_in_a_model_s_folder_runs(kind, folder, tmp_path, monkeypatch):
+    """Not even for a user who answers yes when transformers asks."""
+    marker = tmp_path / "ran"
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    monkeypatch.setattr(require("transformers.dynamic_module_utils"), "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    if kind == "pickle":
+        (folder / "model.safetensors").unlink()
+        require("torch").save({UP: Payload(marker)}, folder / "pytorch_model.bin")
+    else:
+        (folder / "own.py").write_text(f"import os\nos.mkdir({str(marker)!r})\n")
+        classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "own.Own")
+        change_json(folder / "config.json", model_type=kind, auto_map=classes, attn_implementation="its_own")
+    finished = []
+    for name, use in {
+        "native": lambda: infer_prof.load(folder, threads=1).chat("Hi"),
+        "check": lambda: infer_prof.check(folder, prompt_tokens=4, threads=1),
+        "torch": lambda: run_torch(folder),
+        "random": lambda: run_torch(folder, random_weights=True),
+    }.items():
+        with suppress(Exception):
+            use()
+            finished.append(name)
+    assert not marker.exists()
+    assert finished == {"llama": ["native", "check", "torch", "random"], "pickle": ["random"]}.get(kind, [])
+
+
+def run_torch(folder, **setup):
+    with driven("torch:device=cpu", folder, **setup) as driver:
+        driver.run()

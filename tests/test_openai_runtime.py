@@ -96,7 +96,9 @@ def test_a_faulty_stream_fails_that_request_alone(server, parts, words):
         assert driver.run().new_tokens == 4
 
 
-@pytest.mark.parametrize("listing", [{"data": 7}, {"data": ["m"]}, {"data": [{"id": None}]}])
+@pytest.mark.parametrize(
+    "listing", [{"data": 7}, {"data": ["m"]}, {"data": [{"id": None}]}, {"data": [{"id": "\ud800"}]}]
+)
 def test_a_misshapen_list_of_models(server, listing):
     server.routes["/v1/models"] = lambda _: (200, listing)
     with pytest.raises(RunFailed, match=r"does not allow \(data"), driven(server.runtime):

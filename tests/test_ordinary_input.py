@@ -10,7 +10,8 @@ import pytest
 from infer_prof import InferProfError, files
 from infer_prof.models import resolve
 from support import tiny
-from support.folders import copy_with
+from support.compare import F32_TOLERANCE, all_logits, error
+from support.folders import change_json, copy_with
 from support.peers import require
 
 TEXT = "Un café,\n\n日本語 😀\n"
@@ -27,6 +28,12 @@ SAVED = {
 def test_a_text_reads_the_same_however_it_was_saved(way, tmp_path):
     (tmp_path / "mon texte é.txt").write_bytes(SAVED[way](TEXT))
     assert files.read_text(tmp_path / "mon texte é.txt") == TEXT
+
+
+@pytest.mark.parametrize(("before", "after"), [("", ""), ("", "\n"), ("\n \n", "\n\n \t\n")])
+def test_blank_lines_around_a_prompt_are_dropped(before, after, tmp_path):
+    (tmp_path / "prompt").write_text(f"{before}  def f():\n\n    return {after}")
+    assert files.read_prompt(tmp_path / "prompt") == "  def f():\n\n    return "
 
 
 @pytest.mark.parametrize(
@@ -111,3 +118,13 @@ def test_no_field_of_transformers_config_is_ignored(names, tmp_path):
     fields = transformers.CONFIG_MAPPING[model_type].__annotations__.keys() - WITHOUT_EFFECT
     assert len(fields) > 10
     assert {key for key in fields if not any(matters(key, seed) for seed in seeds)} == set()
+
+
+def test_mistral_with_a_window_on_some_layers(tmp_path):
+    kinds = [tiny.S, tiny.F, tiny.S]
+    folder = tiny.save(tiny.build("mistral", model_type="ministral", layer_types=kinds), tmp_path)
+    for model_type in ("ministral", "mistral"):
+        change_json(folder / "config.json", model_type=model_type)
+        reference = require("transformers").AutoModelForCausalLM.from_pretrained(folder)
+        logits = all_logits(infer_prof.load(folder, threads=1), list(range(60)))
+        assert error(logits, tiny.logits(reference, list(range(60)))) < F32_TOLERANCE

@@ -39,6 +39,14 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return decode_text(raw, path)
 
 
+def read_prompt(path: Path) -> str:
+    """Without blank lines at either end or the last line end, which editors add or leave out as they please."""
+    text = read_text(path)
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return text[start : end if end >= 0 else None]
+
+
 def decode_text(raw: bytes | bytearray, where: object) -> str:
     """As `read_text`, for bytes from elsewhere. `where` names them in messages."""
     try:

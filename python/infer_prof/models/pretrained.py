@@ -55,7 +55,7 @@ class TransformersSource(Source):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self._config_file())
+        return _without_kernels(read_json(self._config_file()))
 
     @property
     def architecture(self) -> str:
@@ -245,6 +245,15 @@ class BuiltInSource(TransformersSource):
 
     def _optional(self, name: str) -> Path | None:
         return super()._optional(name) if self.weights_cached() else self._files.cached(name)
+
+
+def _without_kernels(config: dict[str, Any], depth: int = 3) -> dict[str, Any]:
+    """These keys may name a repository on the hub, whose code transformers would fetch and run."""
+    return {
+        key: _without_kernels(value, depth - 1) if isinstance(value, dict) and depth else value
+        for key, value in config.items()
+        if not key.endswith(("_implementation", "_implementation_internal"))
+    }
 
 
 def _refuse_quantised(method: str) -> NoReturn:

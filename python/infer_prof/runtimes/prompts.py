@@ -4,7 +4,10 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+from infer_prof.errors import InferProfError
 from infer_prof.runtimes.protocol import Request
+
+_MAX_BATCH_TOKENS = 1 << 23
 
 # Common enough to be one token each, after a space, in the usual vocabularies.
 _WORDS = """
@@ -32,6 +35,11 @@ def token_ids(request: Request, vocab_size: int, bos: int | None, encode: Callab
     Random ids come from the whole vocabulary, so that a table that is paged in row by row costs what it really does.
     """
     workload, rng = request.workload, random.Random(request.seed)
+    if (total := workload.batch * (workload.depth + workload.prompt_tokens)) > _MAX_BATCH_TOKENS:
+        raise InferProfError(
+            f"The batch's prompts have {total} tokens together, and the limit is {_MAX_BATCH_TOKENS}. "
+            "Lower -b, -d or -p."
+        )
     start = [] if bos is None else [bos]
     own = None if request.text is None else encode(request.text)
     while own and own[0] == bos:

@@ -8,6 +8,8 @@ from typing_extensions import Required, TypedDict
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 # llama-server gives -1 for what it has not measured.
 CountOrUnknown = Annotated[int, Field(ge=-1, lt=2**53)]
+# With a limit, pydantic also refuses what is not Unicode, which could be neither sent back nor printed.
+Name = Annotated[str, Field(max_length=1000)]
 Duration = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -16,7 +18,7 @@ class Anything(TypedDict):
 
 
 class ServedModel(TypedDict):
-    id: str
+    id: Name
 
 
 class ServedModels(TypedDict, total=False):
@@ -51,20 +53,20 @@ class OpenAIChunk(TypedDict, total=False):
     choices: list[Choice]
     usage: Usage
     timings: Timings
-    system_fingerprint: str
+    system_fingerprint: Name
 
 
 class OllamaVersion(TypedDict):
-    version: Annotated[str, Field(max_length=100)]
+    version: Name
 
 
 class OllamaDetails(TypedDict, total=False):
     family: str
-    quantization_level: str
+    quantization_level: Name
 
 
 class OllamaModel(TypedDict, total=False):
-    name: Required[str]
+    name: Required[Name]
     size: Count
     size_vram: Count
     context_length: Count

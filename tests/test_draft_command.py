@@ -11,6 +11,7 @@ from infer_prof.experiments.draft import groups, searches
 from infer_prof.experiments.draft.race import race
 from infer_prof.render import charts
 from infer_prof.reports import summary
+from support.bundles import SAVED, places
 from support.command import command
 from support.drafts import draft_of, replay
 from support.peers import require
@@ -40,7 +41,7 @@ def assert_delivered(report, tmp_path):
     for ending in ("html", "md", "csv", "json", "zip"):
         report.save(tmp_path / f"run.{ending}")
     assert Report.load(tmp_path / "run.json").data == report.data
-    assert infer_prof.verify(tmp_path / "run.zip").data["verify"]["mismatches"] == []
+    assert places(tmp_path / "run.zip") == []
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,13 @@ def test_the_searches_alone(tmp_path):
     assert_delivered(report, tmp_path)
 
 
+def test_the_saved_report_of_searches_opens(tmp_path):
+    report = Report.load(SAVED / "draft-searches.json")
+    assert "Group 4" in prose(report)
+    report.save(tmp_path / "run.zip")
+    assert places(tmp_path / "run.zip") == []
+
+
 def test_on_a_gpu_the_copies_are_timed():
     if not require("torch").cuda.is_available():
         pytest.skip("torch finds no cuda device")
@@ -84,7 +92,7 @@ def test_without_torch_the_peers_are_null_with_a_reason(without_torch):
     report = infer_prof.draft(groups=4, repeat=3)
     timing = report.data["draft"]["cells"][0]["timings"]["torch"]
     assert (timing["median_s"], report.data["status"]) == (None, "ok")
-    assert "Not measured: torch is not installed" in prose(report)
+    assert "Not measured (torch, transformers, torch_gpu, round_trip): torch is not installed" in prose(report)
 
 
 def test_the_target_and_the_break_even_follow_from_the_samples(without_torch):

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from infer_prof.render import overview, widgets
 from infer_prof.render.text import ABSENT, counted, duration, interval, joined, number, percent, size
+from infer_prof.reports import stats
 from infer_prof.reports.draft_schema import DRAFT_STAGES, SWEPT, Draft, DraftCell, DraftPrompt
 from infer_prof.reports.figures import Estimate
 from infer_prof.reports.schema import ReportData
@@ -132,9 +133,12 @@ def _search_verdict(section: Draft) -> Iterator[RenderableType]:
             "" if target["met"] else "yellow",
         )
         yield widgets.note("FastDeploy reports 58 µs for a full scan of that size on a GPU. That was not checked.")
-    for reason in dict.fromkeys(timing["reason"] for _, _, timing in timings if not timing["wrong"]):
-        if reason:
-            yield widgets.note(f"Not measured: {reason}")
+    absent: dict[str, dict[str, None]] = {}
+    for _, name, timing in timings:
+        if timing["reason"] and not timing["wrong"]:
+            absent.setdefault(timing["reason"], {})[name] = None
+    for reason, names in absent.items():
+        yield widgets.note(f"Not measured ({', '.join(names)}): {reason}")
 
 
 def _speedup(estimate: Estimate | None) -> str:
@@ -206,7 +210,9 @@ def _generation_verdict(prompts: list[DraftPrompt]) -> Iterator[RenderableType]:
     if all(prompt["lossless"] for prompt in prompts):
         yield Text("In every repeat, the drafted output equals plain greedy's token for token.", "bold green")
     for kind in ("much", "little"):
-        estimates = [prompt["decode_speedup"] for prompt in prompts if prompt["repetition"] == kind]
-        if values := sorted(estimate["value"] for estimate in estimates if estimate):
+        speedups = (prompt["decode_speedup"] for prompt in prompts if prompt["repetition"] == kind)
+        if estimates := [estimate for estimate in speedups if estimate]:
+            values = sorted(estimate["value"] for estimate in estimates)
             span = " to ".join(dict.fromkeys(map(times, (values[0], values[-1]))))
-            yield Text(f"On prompts that repeat {kind}, decoding runs at {span} of its plain speed.")
+            doubt = "" if any(stats.differs(estimate, 1.0) for estimate in estimates) else " That may be noise."
+            yield Text(f"On prompts that repeat {kind}, decoding runs at {span} of its plain speed.{doubt}")

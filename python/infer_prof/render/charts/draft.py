@@ -67,7 +67,11 @@ def _group(group: int, cells: list[DraftCell]) -> Chart:
                 }
             )
     ticks = {"tickvals": list(range(len(cells))), "ticktext": [label(setting(cell)) for cell in cells]}
-    layout = {"xaxis": axis(FIELDS[field], showgrid=False, **ticks), "yaxis": log_axis("µs a step"), "showlegend": True}
+    layout = {
+        "xaxis": axis(FIELDS[field], showgrid=False, **ticks),
+        "yaxis": log_axis("µs a step", tickformat=",~r"),
+        "showlegend": True,
+    }
     return Chart(f"Search time by {FIELDS[field]}", f"group {group} · {fixed(cells[0])}", [View("", traces, layout)])
 
 

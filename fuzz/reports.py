@@ -30,7 +30,12 @@ def _page(report):
 
 
 def _seed(path):
+    """Less most of what repeats for each layer, which takes time and reaches no other code."""
     data = Report.load(path).data
+    for run in data["runs"]:
+        run["events"] = run["events"][:8]
+        for phase in (run["phases"] or {}).values():
+            phase["spans"] = phase["spans"][:5] + phase["spans"][5:][-3:]
     with zipfile.ZipFile(io.BytesIO(bundle.pack(data))) as archive:
         return data, {name: archive.read(name) for name in archive.namelist()}, words_in(data)
 

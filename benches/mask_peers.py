@@ -12,13 +12,14 @@ import importlib.metadata
 import json
 import statistics
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import infer_prof
 import llguidance
 import llguidance.hf
 import llguidance.numpy
+import llguidance.torch
 import numpy as np
 import torch
 import transformers
@@ -44,6 +45,9 @@ class Ours:
     def start(self, budget):
         self.state, self.remaining = np.zeros(1, np.int64), np.array([budget])
 
+    def find(self):
+        self.fsm._core.allowed(self.state, self.remaining, self.fsm.stop_ids)
+
     def mask(self, logits, _):
         self.fsm.apply(logits, self.state, self.remaining)
 
@@ -52,12 +56,35 @@ class Ours:
         self.remaining[0] -= 1
 
 
+@cache
+def fastest_writer(vocab_size):
+    """The peers share a layout of bits, so both get the fastest of their ways to write it into logits."""
+    writers = {
+        "xgrammar's CPU kernel": xgrammar.apply_token_bitmask_inplace,
+        "xgrammar's torch.compile": partial(xgrammar.apply_token_bitmask_inplace, backend="torch_compile"),
+        "llguidance's torch.compile": llguidance.torch.apply_token_bitmask_inplace,
+        "llguidance's numpy": lambda logits, bits: llguidance.numpy.apply_token_bitmask_inplace(
+            logits.numpy(), bits.numpy()
+        ),
+    }
+    logits, bits = torch.zeros(1, vocab_size), xgrammar.allocate_token_bitmask(1, vocab_size)
+    # A step allows next to nothing or next to everything.
+    masks = (torch.zeros_like(bits), torch.full_like(bits, -1))
+
+    def seconds(name):
+        return sum(min(timed(partial(writers[name], logits, each))[1] for _ in range(50)) for each in masks)
+
+    best = min(writers, key=seconds)
+    print(f"The peers write logits with {best}.")
+    return writers[best]
+
+
 class Xgrammar:
     name = "xgrammar"
 
     def __init__(self, tokenizer, vocab_size, stop):
         self.info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=vocab_size, stop_token_ids=[stop])
-        self.bits = xgrammar.allocate_token_bitmask(1, vocab_size)
+        self.bits, self.write = xgrammar.allocate_token_bitmask(1, vocab_size), fastest_writer(vocab_size)
 
     def compile(self, schema):
         compiler = xgrammar.GrammarCompiler(self.info, max_threads=1, cache_enabled=False)
@@ -71,7 +98,7 @@ class Xgrammar:
 
     def mask(self, _, tensor):
         if self.find():
-            xgrammar.apply_token_bitmask_inplace(tensor, self.bits)
+            self.write(tensor, self.bits)
 
     def advance(self, token):
         if not self.matcher.accept_token(token):
@@ -84,7 +111,7 @@ class Llguidance:
     def __init__(self, tokenizer, vocab_size, stop):
         self.tokenizer = llguidance.hf.from_tokenizer(tokenizer, n_vocab=vocab_size, eos_token=stop)
         self.bits = llguidance.numpy.allocate_token_bitmask(1, vocab_size)
-        self.bits_tensor = torch.from_numpy(self.bits)
+        self.bits_tensor, self.write = torch.from_numpy(self.bits), fastest_writer(vocab_size)
 
     def compile(self, schema):
         grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_pattern": " ?"})
@@ -98,8 +125,7 @@ class Llguidance:
 
     def mask(self, _, tensor):
         self.find()
-        # The two share a layout of bits, and this kernel is faster than llguidance's numpy one.
-        xgrammar.apply_token_bitmask_inplace(tensor, self.bits_tensor)
+        self.write(tensor, self.bits_tensor)
 
     def advance(self, token):
         if not self.matcher.consume_token(token):
@@ -140,9 +166,9 @@ def replay(library, ids, budget, fresh):
         yield timed(partial(step, token))[1]
 
 
-def finding(library, ids):
-    """Seconds for a peer to fill its bitmask, without writing logits."""
-    library.start(None)
+def finding(library, ids, budget):
+    """Seconds to fill a bitmask, without writing logits."""
+    library.start(budget)
     for token in ids:
         yield timed(library.find)[1]
         library.advance(token)
@@ -160,6 +186,7 @@ def main():
     model, tokenizer = infer_prof.load(args.model), transformers.AutoTokenizer.from_pretrained(args.model)
     prompt, stop = model.chat(constraint.request), tokenizer.eos_token_id
 
+    fastest_writer(model.vocab_size)
     rows, texts = {}, []
     for kind in (Ours, Xgrammar, Llguidance):
         library, tokenizer_s = timed(partial(kind, tokenizer, model.vocab_size, stop))
@@ -186,7 +213,7 @@ def main():
     for ids in replays * REPLAYS:
         for library, row in rows.items():
             row["later"] += replay(library, ids, max(args.budget, len(ids)), fresh)
-            row["find"] += finding(library, ids) if hasattr(library, "find") else []
+            row["find"] += finding(library, ids, max(args.budget, len(ids)))
 
     print(f"{model.name}, {model.vocab_size:,} tokens, budget {args.budget}, {len(replays)} outputs replayed\n")
     titles = (
@@ -205,7 +232,7 @@ def main():
             f"{library.name} {version}",
             *(f"{seconds * 1e3:.1f}" for seconds in (row["tokenizer"], statistics.median(row["compile"]))),
             *(f"{seconds * 1e6:.1f}" for seconds in steps_s),
-            f"{statistics.median(row['find']) * 1e6:.1f}" if row["find"] else "–",
+            f"{statistics.median(row['find']) * 1e6:.1f}",
             f"{row['valid']} of {args.outputs}",
         )
         print("|", " | ".join(cells), "|")

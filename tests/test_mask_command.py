@@ -12,6 +12,7 @@ from infer_prof import Automaton, InferProfError, Interrupted, Report
 from infer_prof.experiments.mask import automata, cell
 from infer_prof.render import charts
 from infer_prof.reports import summary
+from rich.cells import cell_len
 from support import reports
 from support.command import command
 from support.masks import PERSON, allowed
@@ -73,7 +74,7 @@ def test_the_floor_leaves_out_lines_with_nothing_forbidden():
 def test_the_dense_automaton_is_dense_and_its_rows_advance():
     fsm = Automaton._over(automata.DENSE_REGEX, automata.vocabulary(8000, 0))
     walk = cell.Walk.through(fsm, 50, 0)
-    assert fsm.states == 100 and len(set(walk.states)) > 90
+    assert (fsm.distances >= 0).sum() == 100 and len(set(walk.states)) > 90
     assert statistics.median(len(allowed(fsm, *place)) for place in zip(*walk[:2], strict=True)) > 0.8 * 8000
 
 
@@ -108,7 +109,7 @@ def test_an_invalid_output_under_the_budget_rule_fails_the_report(generated):
 @pytest.mark.parametrize(("name", "phrase", "count"), [("grid", "of 16 cells", 4), ("generated", "cut off", 2)])
 def test_a_report_is_shown_and_its_bundle_rechecked(request, tmp_path, name, phrase, count):
     report = request.getfixturevalue(name)
-    assert phrase in reports.prose(report) and reports.widest(reports.page(report)) <= 80
+    assert phrase in reports.prose(report) and max(map(cell_len, reports.page(report).splitlines())) <= 80
     assert len(charts.of(report.data)) == count
     report.save(tmp_path / "run.zip")
     assert infer_prof.verify(tmp_path / "run.zip").data["verify"]["mismatches"] == []

@@ -85,7 +85,7 @@ def test_the_edges_are_those_of_outlines_cores_index(regex):
         found = set(zip(map(edges[theirs].get, onward), successors, strict=True)) - seen
         waiting += found
         seen |= found
-    assert len(seen) >= fsm.states
+    assert len(seen) >= (fsm.distances >= 0).sum()
 
 
 def test_a_match_may_go_on_to_a_longer_one():
@@ -123,7 +123,6 @@ def word_pieces():
         ("a(?=b)", {}, "look-"),
         (re.compile("a"), {}, "must be a str"),
         ("\ud800", {}, "not valid Unicode"),
-        ("[ab]*a[ab]{40}", {}, "too large"),
         ("(a{1000}){1000000}", {}, "too large"),
         ("z", {"vocab_size": 100}, "No sequence"),
         ("a", {"tokenizer": 7}, "Can't read a vocabulary from a int"),

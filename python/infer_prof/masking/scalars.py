@@ -32,8 +32,8 @@ def count_limits(parts: Sequence[Subschema], noun: str) -> tuple[int, int | None
     most = min(map(int, values_of(parts, f"max{noun}")), default=None)
     if most is not None and least > most:
         raise Impossible(f"min{noun} is above max{noun} at {having(parts, f'max{noun}')[0].path}")
-    # outlines-core reads a count beyond 64 bits as none at all. One of 32 bits is already too large to build.
-    return min(least, 2**32), most and min(most, 2**32)
+    # outlines-core reads a count beyond 64 bits as none at all. One of 31 bits is already too large to build.
+    return min(least, 2**31), most and min(most, 2**31)
 
 
 def string(parts: Sequence[Subschema]) -> Json:

@@ -97,7 +97,7 @@ def test_the_finding_is_the_smallest_cache_within_the_loss_on_all_tasks_and_on_e
 def test_a_task_that_none_fails_too_decides_nothing():
     data = traded({"none": [0, 0], "window": [1, 1], "quant": [0, 0]}, 0.05)
     (choice,) = data["kv"]["choices"]
-    assert (choice["policy"], len(choice["tasks"]), choice["memory_reduction"]) == ("quant:bits=4", 1, 2)
+    assert (choice["policy"], choice["tasks"], choice["memory_reduction"]) == ("quant:bits=4", 1, 2)
     assert "says nothing about compression" in prose(Report(data))
 
 

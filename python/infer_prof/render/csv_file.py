@@ -11,7 +11,7 @@ from infer_prof.reports.schema import WORKLOAD_KEYS, ReportData, Run
 
 _PLACES = ("task", "phase", "layer")
 _COLUMNS = ("table", "run", "runtime", *WORKLOAD_KEYS, *_PLACES, "item", "measure", "sample", "value", "text")
-_NAMES = ("component", "components", "name", "label", "policy", "stage", "id", "working_set_bytes")
+_NAMES = ("component", "components", "label", "name", "policy", "stage", "id", "working_set_bytes")
 """The first of these that a record in a list has is its `item`."""
 _RUN_FIELDS = (
     *("status", "reason", "settings", "load_s", "compile_s", "cold_ttft_s", "peak_memory_bytes"),

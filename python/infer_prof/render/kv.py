@@ -38,11 +38,13 @@ def _setup(data: ReportData) -> Iterator[tuple[str, str]]:
     threads, first, count = runtime.get("threads"), config["seed"], config["seeds"]
     facts = (config["runtime"], runtime.get("device"), runtime.get("weights"), threads and f"threads: {threads}")
     yield "Runtime", joined(*(str(fact) for fact in facts if fact))
+    ran, planned = sum(task["samples"] for task in kv["tasks"]), count * sum(task["count"] for task in config["tasks"])
     failed = sum(task["failed"] for task in kv["tasks"])
     yield (
         "Samples",
         joined(
-            f"{sum(task['samples'] for task in kv['tasks']):,}" + (f", of which {failed:,} failed" if failed else ""),
+            f"{ran:,}" if ran == planned else f"{ran:,} of {planned:,}",
+            f"{failed:,} failed" if failed else None,
             f"seed {first}" if count == 1 else f"seeds {first} to {first + count - 1}",
             f"config {kv['config_sha256'][:12]}",
         ),

@@ -16,14 +16,10 @@ _WEAK_SCORE = 0.5
 def section(kv: Kv) -> Iterator[RenderableType]:
     yield widgets.heading("Findings", f"the smallest cache that loses at most {100 * kv['max_loss']:g}% of quality")
     for choice in kv["choices"]:
-        scope = f"On {choice['tasks'][0]}" if len(choice["tasks"]) == 1 else _several(kv, choice)
+        every = "every task" if choice["tasks"] == len(kv["tasks"]) else f"the {choice['tasks']} tasks that can tell"
+        scope = f"On {choice['task'] or every}"
         yield widgets.note(f"{scope}: {_verdict(choice, kv['max_loss'])}", "bold" * (choice is kv["choices"][0]))
     yield from (widgets.note(caution, "yellow") for caution in _cautions(kv))
-
-
-def _several(kv: Kv, choice: KvChoice) -> str:
-    count = len(choice["tasks"])
-    return "On every task" if count == len(kv["tasks"]) else f"On the {count} tasks that can tell"
 
 
 def _verdict(choice: KvChoice, max_loss: float) -> str:
@@ -35,7 +31,7 @@ def _verdict(choice: KvChoice, max_loss: float) -> str:
         doubt = " One sample gives no interval."
     elif high > max_loss:
         doubt = f" Its interval reaches {percent(high)}, so run more samples to be sure."
-    lost = f"loses {percent(loss)}{' at most' * (len(choice['tasks']) > 1)}" if loss > 0 else "loses nothing"
+    lost = f"loses {percent(loss)}{' at most' * (choice['tasks'] > 1)}" if loss > 0 else "loses nothing"
     return f"{choice['policy']} is {choice['memory_reduction']:.2f}× smaller than none, and {lost}.{doubt}"
 
 

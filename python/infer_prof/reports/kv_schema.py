@@ -227,9 +227,11 @@ class KvTaskSummary(TypedDict):
 
 
 class KvChoice(TypedDict):
-    """The smallest cache that loses no more than `max_loss` on any of `tasks`."""
+    """The smallest cache that loses no more than `max_loss` on a task."""
 
-    tasks: list[str]
+    task: str | None
+    """None for all tasks that can tell."""
+    tasks: int
     policy: str
     memory_reduction: float
     loss: float
@@ -253,4 +255,4 @@ class Kv(TypedDict):
     tasks: NotRequired[list[KvTaskSummary]]
     results: NotRequired[list[KvResult]]
     choices: NotRequired[list[KvChoice]]
-    """The first is for all tasks that can tell. With several, one for each follows."""
+    """If several tasks can tell, the first is for them all."""

@@ -86,20 +86,20 @@ def _choices(kv: Kv) -> list[KvChoice]:
     tasks = list(dict.fromkeys(result["task"] for result in telling))
     whole = [result for result in telling if result["samples"] == samples[result["task"]]]
     by_task = grouped(whole, lambda result: result["task"])
-    overall = [_choice(tasks, whole, kv["max_loss"])] if tasks else []
-    return overall + [_choice([task], by_task.get(task, []), kv["max_loss"]) for task in tasks if len(tasks) > 1]
+    overall = [_choice(None, len(tasks), whole, kv["max_loss"])] if len(tasks) > 1 else []
+    return overall + [_choice(task, 1, by_task.get(task, []), kv["max_loss"]) for task in tasks]
 
 
-def _choice(tasks: list[str], results: list[KvResult], max_loss: float) -> KvChoice:
-    best = KvChoice(tasks=tasks, policy=BASELINE, memory_reduction=1.0, loss=0.0, loss_high=None)
+def _choice(task: str | None, tasks: int, results: list[KvResult], max_loss: float) -> KvChoice:
+    best = KvChoice(task=task, tasks=tasks, policy=BASELINE, memory_reduction=1.0, loss=0.0, loss_high=None)
     for policy, own in grouped(results, lambda result: result["policy"]).items():
         contrasts = [versus for result in own if (versus := result["versus"])]
         losses = [loss for versus in contrasts if (loss := versus["loss"])]
         reduction = statistics.geometric_mean(versus["memory_reduction"]["value"] for versus in contrasts)
         worst = max(loss["value"] for loss in losses)
         is_better = (reduction, -worst) > (best["memory_reduction"], -best["loss"])
-        if len(own) == len(tasks) and worst <= max_loss + _ROUNDING and reduction > 1 and is_better:
+        if len(own) == tasks and worst <= max_loss + _ROUNDING and reduction > 1 and is_better:
             highs = [high for loss in losses if (high := loss["high"]) is not None]
             high = max(highs) if len(highs) == len(losses) else None
-            best = KvChoice(tasks=tasks, policy=policy, memory_reduction=reduction, loss=worst, loss_high=high)
+            best |= {"policy": policy, "memory_reduction": reduction, "loss": worst, "loss_high": high}
     return best

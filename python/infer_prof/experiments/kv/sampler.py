@@ -45,7 +45,7 @@ class Sampler:
     def warm_up(self, key: Key) -> None:
         """So that no policy pays for cold weights and first calls."""
         ids = self.tasks[key.task].sample(self.prompter, key.seed, key.number).context[:_WARM_UP_TOKENS]
-        self.backend.prefill(ids[:-1], self.policies).compress(self.policies[0]).cache.generate(ids[-1:], 2)
+        self.backend.prefill(ids, self.policies).compress(self.policies[0]).cache.generate(ids[-1:], 1)
 
     def trials(self, key: Key) -> list[KvTrial]:
         """One for each policy. An error is kept in the trials that it stopped, since hours of others may follow."""

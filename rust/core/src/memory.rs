@@ -1,9 +1,10 @@
-//! Memory for weights, and disjoint writes from many threads.
+//! Memory for weights and large tables, and disjoint writes from many threads.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::error::{Error, Result};
@@ -62,6 +63,56 @@ impl DerefMut for Region {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` excludes every other view of this range.
         unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(self.offset), self.bytes) }
+    }
+}
+
+/// Zeroed items that are read in no order. Many of them get huge pages, as each read would otherwise walk the page tables.
+pub enum Scattered<T> {
+    Few(Box<[T]>),
+    Many(Region),
+}
+
+impl<T: Pod> Scattered<T> {
+    /// Holds `len` items, or more.
+    pub fn at_least(len: usize) -> Self {
+        const HUGE_PAGE: usize = 2 << 20;
+        let bytes = (len * size_of::<T>()).next_multiple_of(HUGE_PAGE);
+        match (len * size_of::<T>() >= HUGE_PAGE / 2).then(|| Arena::new(bytes)) {
+            Some(Ok(mut arena)) => Self::Many(arena.take(bytes)),
+            _ => Self::Few(vec![T::zeroed(); len].into()),
+        }
+    }
+}
+
+impl<T> Default for Scattered<T> {
+    fn default() -> Self {
+        Self::Few(Box::default())
+    }
+}
+
+impl<T: Pod> Clone for Scattered<T> {
+    fn clone(&self) -> Self {
+        Self::Few(self.to_vec().into())
+    }
+}
+
+impl<T: Pod> Deref for Scattered<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Few(items) => items,
+            Self::Many(region) => bytemuck::cast_slice(region),
+        }
+    }
+}
+
+impl<T: Pod> DerefMut for Scattered<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        match self {
+            Self::Few(items) => items,
+            Self::Many(region) => bytemuck::cast_slice_mut(region),
+        }
     }
 }
 

@@ -23,6 +23,7 @@ mod tile;
 pub mod vector;
 
 pub use input::{FEW_TOKENS, Input};
+pub(crate) use isa::prefetch;
 pub use isa::{Isa, LANES};
 pub use matmul::{Strip, Sums};
 pub use matrix::Matrix;

@@ -55,7 +55,10 @@ fn read_header(path: &Path) -> Result<(File, Format, Header)> {
     let file = File::open(path).map_err(io)?;
     // SAFETY: the mapping is only read, and is gone when this returns. A writer at that moment could only garble a
     // header, whose every count is checked.
-    let bytes = unsafe { Mmap::map(&file) }.map_err(io)?;
+    let bytes = unsafe { Mmap::map(&file) }.map_err(|error| match (error.kind(), file.metadata()) {
+        (std::io::ErrorKind::OutOfMemory, Ok(file)) => Error::OutOfMemory { bytes: file.len() as usize },
+        _ => io(error),
+    })?;
     let (format, header) = match bytes.starts_with(gguf::MAGIC) {
         true => (Format::Gguf, gguf::parse(&bytes)),
         false => (Format::Safetensors, safetensors::parse(&bytes)),

@@ -5,7 +5,11 @@ use std::time::Instant;
 
 use super::text::{Search, Text};
 use crate::error::Result;
+use crate::kernels::attention::pieces;
 use crate::timing::Stopwatch;
+
+/// The rows whose look-ups wait for memory together.
+const ROWS_AT_ONCE: usize = 16;
 
 pub struct Batch {
     texts: Vec<Text>,
@@ -29,16 +33,22 @@ impl Batch {
     /// What the reserved tokens leave of the budget goes to the rows in order.
     pub fn draft(&mut self, search: Search, budget: Option<usize>) -> &[Vec<u32>] {
         let mut left = budget.map_or(usize::MAX, |budget| budget.saturating_sub(self.reserved));
-        for ((text, &cap), draft) in self.texts.iter_mut().zip(&self.caps).zip(&mut self.drafts) {
+        for rows in pieces(0..self.rows(), ROWS_AT_ONCE) {
+            let (texts, caps) = (&mut self.texts[rows.clone()], &self.caps[rows.clone()]);
             if matches!(search, Search::Index) {
-                text.update_index();
+                let searched = if left > 0 { texts.len() } else { 0 };
+                texts[..searched].iter().for_each(Text::prefetch_slots);
+                texts.iter_mut().for_each(Text::update_index);
+                texts[..searched].iter().zip(caps).for_each(|(text, &cap)| text.prefetch_match(cap));
             }
-            draft.clear();
-            let room = cap.min(left);
-            if let Some(found) = (room > 0).then(|| text.find(search)).flatten() {
-                draft.extend_from_slice(&found.after[..room.min(found.after.len())]);
+            for ((text, &cap), draft) in texts.iter().zip(caps).zip(&mut self.drafts[rows]) {
+                draft.clear();
+                let room = cap.min(left);
+                if let Some(found) = (room > 0).then(|| text.find(search)).flatten() {
+                    draft.extend_from_slice(&found.after[..room.min(found.after.len())]);
+                }
+                left -= draft.len();
             }
-            left -= draft.len();
         }
         &self.drafts
     }

@@ -2,8 +2,8 @@
 
 use super::index::{Index, same};
 use crate::error::{Error, Result};
-use crate::kernels::Isa;
 use crate::kernels::search::find_pair;
+use crate::kernels::{Isa, prefetch};
 
 const MAX_NGRAM: usize = 64;
 
@@ -79,12 +79,31 @@ impl Text {
         self.prompt.index.bytes() + self.generated.index.bytes()
     }
 
+    /// The last generated tokens, the most first.
+    fn queries(&self) -> impl Iterator<Item = &[u32]> {
+        let generated = &self.generated.tokens;
+        (generated.len().saturating_sub(self.max_ngram)..generated.len()).map(|start| &generated[start..])
+    }
+
+    /// The two waits for memory in a search of the prompt's index, for a batch to start on all its rows together.
+    pub(super) fn prefetch_slots(&self) {
+        self.queries().for_each(|query| self.prompt.index.prefetch_slot(query));
+    }
+
+    pub(super) fn prefetch_match(&self, draft: usize) {
+        if let Some((n, end)) = self.queries().find_map(|query| Some((query.len(), self.prompt.index.guess(query)?))) {
+            [end - n, end.wrapping_add(draft)]
+                .map(|at| self.prompt.tokens.as_ptr().wrapping_add(at).cast())
+                .into_iter()
+                .for_each(prefetch);
+        }
+    }
+
     /// The longest n-gram wins, then the prompt, then the leftmost. [`Search::Index`] needs [`Self::update_index`].
     pub fn find(&self, search: Search) -> Option<Match<'_>> {
-        let (generated, segments) = (&self.generated.tokens, [&self.prompt, &self.generated]);
-        let query = &generated[generated.len().saturating_sub(self.max_ngram)..];
+        let (query, segments) = (self.queries().next()?, [&self.prompt, &self.generated]);
         let longest_first = |find: &dyn Fn(&Segment, &[u32]) -> Option<usize>| {
-            let mut tries = (0..query.len()).flat_map(|skip| segments.map(|segment| (segment, &query[skip..])));
+            let mut tries = self.queries().flat_map(|query| segments.map(|segment| (segment, query)));
             tries.find_map(|(segment, query)| Some((segment, find(segment, query)?)))
         };
         let (segment, end) = match search {

@@ -107,20 +107,9 @@ pub trait Simd: Copy {
         unreachable!("BF16_DOT is off")
     }
 
-    /// Asks for a cache line. Any address will do, as nothing is read.
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
-        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        }
-        // SAFETY: a prefetch never faults and changes no state.
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-        }
-        let _ = address;
+        prefetch(address);
     }
 
     #[inline(always)]
@@ -132,6 +121,22 @@ pub trait Simd: Copy {
     fn lanes(self, a: Self::F) -> [f32; LANES] {
         cast(a)
     }
+}
+
+/// Asks for a cache line. Any address will do, as nothing is read.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: a prefetch never faults and changes no state.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
 }
 
 /// Applies an intrinsic to each of the registers that make up a vector.

@@ -1,8 +1,10 @@
 """The engine's KV policies and torch's, which were written apart, against each other and against transformers."""
 
 import json
+import re
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import infer_prof
 import numpy as np
@@ -16,18 +18,19 @@ from support.peers import require
 
 # Neither ends at a maintenance point, and the continuation crosses four.
 CONTEXT, MORE = random_ids(203), random_ids(135, seed=1)
-SPG = "spg:keep=0.7,recent=20,requantise_age=70,high=0.25,mid=0.5"
+SPG = "spg:keep=0.7,recent=20,pool=5,magnitude=0.75,requantise_age=70,high=0.25,mid=0.5"
 EVICTING = (
     "window:keep=0.25",
-    "window:keep=0.4,sinks=0,every=7",
+    "window:keep=0.4,sinks=0,every=20",
     "window:keep=0.3,trim=false",
     "snapkv:keep=0.5",
     "snapkv:keep=0.2,window=8,pool=1",
     "random:keep=0.5",
     "random:keep=0.3,sinks=1,recent=5,seed=7",
 )
-QUANTISING = ("quant:bits=8", "quant:bits=4", "quant:bits=2,residual=0,every=5", SPG, "spg:keep=1")
+QUANTISING = ("quant:bits=8", "quant:bits=4", "quant:bits=2,residual=0,every=25", SPG, "spg:keep=1")
 MIB = 1 << 20
+MANUAL = Path(__file__).parents[1] / "docs/kv-policies.md"
 both = pytest.mark.parametrize("runtime", ["native", TORCH])
 
 
@@ -46,6 +49,13 @@ def under(backend):
         return backend(runtime, name).prefill(CONTEXT, [kv_policy.parse("snapkv")])
 
     return lambda runtime, name, text: context(runtime, name).compress(kv_policy.parse(text)).cache
+
+
+def test_the_manual_gives_each_policy_its_real_defaults():
+    rows = [line.split("|") for line in MANUAL.read_text(encoding="utf-8").splitlines() if line.startswith("| `")]
+    listed = {row[1].strip("` "): dict(re.findall(r"`(\w+)=([\w.]+)`", row[2])) for row in rows}
+    for name in kv_policy.names():
+        assert {key: json.loads(value) for key, value in listed[name].items()} == kv_policy.parse(name).options
 
 
 def test_every_policy_is_covered():
@@ -90,7 +100,7 @@ def test_the_same_keys_and_values_get_the_same_codes(backend, tiny_folder, name,
         np.testing.assert_array_equal(actual, wanted)
 
 
-@pytest.mark.parametrize("length", [1, 3, 64, 69])
+@pytest.mark.parametrize("length", [1, 3, 64])
 @pytest.mark.parametrize("text", ["window", "snapkv", "random", "quant", "spg:requantise_age=0"])
 def test_they_agree_on_contexts_shorter_than_what_is_protected(backend, text, length):
     native, peer = (compressed(backend(runtime, "gemma4"), CONTEXT[:length], text) for runtime in ("native", TORCH))

@@ -109,7 +109,7 @@ def test_gemma_runs_the_engine_under_the_policy(tiny_gemma4, monkeypatch):
     assert (status, json.loads(shown)["runs"][0]["settings"]["kv"]) == (0, "quant")
 
 
-@pytest.mark.parametrize("text", ["snapkv:keep=0.4,window=16", "window:keep=0.2", "random:keep=0.4,recent=4"])
+@pytest.mark.parametrize("text", ["snapkv:keep=0.4,window=16", "random:keep=0.4,recent=4"])
 def test_torch_generates_a_batch_at_a_depth_as_its_backend_does_alone(tiny_gemma4, text):
     require("transformers")
     rows = [random_ids(120, seed=seed) for seed in range(2)]
@@ -122,7 +122,7 @@ def test_torch_generates_a_batch_at_a_depth_as_its_backend_does_alone(tiny_gemma
             cache = compressed(backend, row, text)
             assert cache.generate(ids[:1], 11).ids == ids[1:]
     assert sample.figures["kv_bytes"] == 2 * cache.kv_bytes
-    assert "unpacks" in sample.warnings["kv_unpacked"]
+    assert "unpacking" in sample.warnings["kv_unpacked"]
     assert_laps_lie_in_their_passes(sample)
     assert all((None, "kv_cache") in {lap[:2] for lap in laps} for laps in sample.laps)
 

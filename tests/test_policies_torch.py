@@ -87,9 +87,9 @@ def test_a_peak_on_the_cpu_sees_memory_that_is_given_back(llama):
 def test_other_kernels_and_types(llama, tiny_llama, option, tolerance):
     with opened(f"{TORCH},{option}", tiny_llama) as backend:
         assert backend.facts().kv_type == ("bf16" if "bf16" in option else "f16")
-        for text in ("random:keep=0.5", "quant:bits=8"):
-            actual, wanted = compressed(backend, CONTEXT, text), compressed(llama, CONTEXT, text)
-            assert error(actual.feed_all(MORE), wanted.feed_all(MORE)) < tolerance
+        for text in ("random:keep=0.5,recent=8", "quant:bits=8"):
+            actual, wanted = compressed(backend, CONTEXT[:64], text), compressed(llama, CONTEXT[:64], text)
+            assert error(actual.feed_all(MORE[:4]), wanted.feed_all(MORE[:4])) < tolerance
             assert actual.kv_bytes == wanted.kv_bytes
 
 

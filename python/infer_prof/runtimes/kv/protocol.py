@@ -98,7 +98,7 @@ class Compressed:
     seconds: float
     """Compression alone, without the copy."""
     peak_bytes: int | None
-    """While compressing, with the uncompressed copy that it starts from."""
+    """While compressing, with the copy of the context that it starts from, queries included."""
 
 
 class Context(ABC):
@@ -107,7 +107,7 @@ class Context(ABC):
     seconds: float | None
     """None if it was scored: logits at every position are work that a prefill doesn't do."""
     peak_bytes: int | None
-    """None if it was scored."""
+    """With the queries that any of its policies needs. None if it was scored."""
     nll: float | None
     """If it was scored: the sum in nats over the ids after the first."""
 

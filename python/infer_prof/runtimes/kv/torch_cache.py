@@ -19,7 +19,7 @@ from infer_prof.runtimes.kv.torch_policies.method import Method
 from infer_prof.runtimes.protocol import Unavailable
 from infer_prof.runtimes.torch_laps import replaced
 
-UNPACKING = "torch unpacks each layer's cache for attention at every step, so its decode time and memory include that."
+UNPACKING = "Each layer's cache is unpacked for attention at every step, so decode time and memory include unpacking."
 # Arguments of an attention kernel that change its scores.
 _SCORE_TERMS = {"softcap": "caps its attention scores", "s_aux": "adds a learned sink to its attention scores"}
 

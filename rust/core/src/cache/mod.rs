@@ -2,12 +2,13 @@
 
 mod editor;
 mod layer;
-mod policies;
+mod policy;
+mod scores;
 
 use std::sync::Mutex;
 
 pub use layer::{Entries, Holding, LayerCache};
-pub use policies::Policy;
+pub use policy::Policy;
 
 use crate::cost::Cost;
 use crate::error::{Error, Result};

@@ -6,9 +6,9 @@ use super::{Editor, Rule};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub struct None {}
+pub struct Options {}
 
-impl Rule for None {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         Ok(())
     }

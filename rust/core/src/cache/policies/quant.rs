@@ -6,20 +6,20 @@ use super::{Editor, Rule, check_tokens};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Quant {
+pub struct Options {
     bits: i64,
     /// The newest entries, which stay at 16 bits.
     residual: usize,
     every: usize,
 }
 
-impl Default for Quant {
+impl Default for Options {
     fn default() -> Self {
         Self { bits: 4, residual: 32, every: 32 }
     }
 }
 
-impl Rule for Quant {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         if ![8, 4, 2].contains(&self.bits) {
             return Err(format!("bits must be 8, 4 or 2, not {}", self.bits));

@@ -6,14 +6,14 @@ use super::{Editor, Fate, Rule, check_keep, check_tokens, fates_by_score, kept};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Random {
+pub struct Options {
     keep: f64,
     sinks: usize,
     recent: usize,
     seed: u64,
 }
 
-impl Default for Random {
+impl Default for Options {
     fn default() -> Self {
         Self { keep: 0.25, sinks: 4, recent: 64, seed: 0 }
     }
@@ -27,7 +27,7 @@ fn mix(value: u64) -> u64 {
     value ^ value >> 31
 }
 
-impl Rule for Random {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         check_keep(self.keep)?;
         check_tokens("sinks", self.sinks, 0)?;

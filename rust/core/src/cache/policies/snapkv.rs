@@ -9,20 +9,20 @@ const MAX_WINDOW: usize = 4096;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct SnapKv {
+pub struct Options {
     keep: f64,
     /// The last tokens, whose queries score the others and whose entries stay.
     window: usize,
     pool: usize,
 }
 
-impl Default for SnapKv {
+impl Default for Options {
     fn default() -> Self {
         Self { keep: 0.25, window: 64, pool: 5 }
     }
 }
 
-impl Rule for SnapKv {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         check_keep(self.keep)?;
         check_range("window", self.window, 1..=MAX_WINDOW)?;

@@ -10,7 +10,7 @@ const RUN: usize = 256;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Spg {
+pub struct Options {
     keep: f64,
     sinks: usize,
     recent: usize,
@@ -27,7 +27,7 @@ pub struct Spg {
     every: usize,
 }
 
-impl Default for Spg {
+impl Default for Options {
     fn default() -> Self {
         Self {
             keep: 0.5,
@@ -66,7 +66,7 @@ fn magnitudes(layer: &mut Editor, head: usize) -> Vec<f32> {
     magnitudes
 }
 
-impl Spg {
+impl Options {
     fn importance(&self, magnitudes: &[f32]) -> Vec<f64> {
         let (count, last) = (magnitudes.len(), magnitudes.len() - 1);
         let mut importance = vec![0.0; count];
@@ -79,7 +79,7 @@ impl Spg {
     }
 }
 
-impl Rule for Spg {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         check_keep(self.keep)?;
         check_pool(self.pool)?;

@@ -6,7 +6,7 @@ use super::{Editor, Fate, Rule, check_keep, check_tokens, kept};
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Window {
+pub struct Options {
     keep: f64,
     sinks: usize,
     every: usize,
@@ -14,13 +14,13 @@ pub struct Window {
     trim: bool,
 }
 
-impl Default for Window {
+impl Default for Options {
     fn default() -> Self {
         Self { keep: 0.25, sinks: 4, every: 32, trim: true }
     }
 }
 
-impl Rule for Window {
+impl Rule for Options {
     fn check(&self) -> Result<(), String> {
         check_keep(self.keep)?;
         check_tokens("sinks", self.sinks, 0)?;

@@ -1,12 +1,11 @@
-//! KV policies. Each is a file with a struct of options, whose `Default` gives theirs, and its [`Rule`].
-
-mod scores;
+//! KV policies. Each is a file in `policies/`, under its own name, with a struct `Options` that is a [`Rule`].
 
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
 use super::editor::{Editor, Fate};
+use super::scores;
 use crate::error::{Error, Result};
 
 /// Far above any context.
@@ -34,36 +33,31 @@ pub(super) trait Rule {
 }
 
 macro_rules! policies {
-    ($($name:ident::$options:ident),* $(,)?) => {
+    ($($name:ident $path:literal)*) => {
+        $(#[path = $path] mod $name;)*
+
         /// In JSON, `{name: {option: value}}`.
         #[derive(Clone, Debug, Deserialize, Serialize)]
-        #[serde(rename_all = "lowercase")]
+        #[expect(non_camel_case_types, reason = "they are the files' names")]
         pub enum Policy {
-            $($options($name::$options)),*
+            $($name($name::Options)),*
         }
 
         impl Policy {
             fn all() -> Vec<Self> {
-                vec![$(Self::$options(Default::default())),*]
+                vec![$(Self::$name(Default::default())),*]
             }
 
             pub(super) fn rule(&self) -> &(dyn Rule + Sync) {
                 match self {
-                    $(Self::$options(rule) => rule),*
+                    $(Self::$name(rule) => rule),*
                 }
             }
         }
     };
 }
 
-mod none;
-mod quant;
-mod random;
-mod snapkv;
-mod spg;
-mod window;
-
-policies!(none::None, window::Window, snapkv::SnapKv, quant::Quant, spg::Spg, random::Random);
+include!(concat!(env!("OUT_DIR"), "/policies.rs"));
 
 impl Policy {
     pub fn from_json(json: &str) -> Result<Self> {

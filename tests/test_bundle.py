@@ -198,6 +198,23 @@ def test_a_damaged_report_is_named(tmp_path, change, said):
         Report.load(tmp_path / "run.json")
 
 
+@pytest.mark.parametrize(
+    ("kind", "change", "words"),
+    [
+        ("check", lambda data: data["settings"].pop("weights"), ["report"]),
+        ("check", lambda data: data.update(model=None), ["report", "-o", "run.html"]),
+        ("bench", lambda data: data["runs"][0]["settings"].update(depth=[]), ["diff", SAVED / "bench.json"]),
+    ],
+)
+def test_damage_that_loading_lets_through_is_named_too(tmp_path, monkeypatch, kind, change, words):
+    monkeypatch.chdir(tmp_path)
+    data = json.loads((SAVED / f"{kind}.json").read_text())
+    change(data)
+    Path("run.json").write_text(json.dumps(data))
+    status, _, err = command(words[0], "run.json", *words[1:])
+    assert (status, "is a damaged report: its fields don't fit" in err) == (2, True)
+
+
 def test_unknown_fields_are_kept_and_absent_derived_ones_are_worked_out(tmp_path):
     data = json.loads((SAVED / "profile.json").read_text()) | {"later": 1}
     data["model"]["name"] = "not UTF-8: \udcff"

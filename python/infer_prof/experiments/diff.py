@@ -14,7 +14,8 @@ from infer_prof import defaults
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import record
 from infer_prof.reports import Report, breakdown, comparison, names
-from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Change, Pair, Phase, ReportData, Run, Side, Span
+from infer_prof.reports.record import blaming_files
+from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Change, Diff, Pair, Phase, ReportData, Run, Side, Span
 
 ReportLike: TypeAlias = Report | str | PathLike[str]
 
@@ -45,10 +46,16 @@ def diff(
     limit = None if fail_above is None else _fraction("The limit of a slow-down", fail_above, 1e6)
     spread = _fraction("The noise", noise, 100)
     (progress or record.silent)("Comparing")
-    (before, old_side), (after, new_side) = _open(old, "OLD"), _open(new, "NEW")
+    (old, old_side), (new, new_side) = _open(old, "OLD"), _open(new, "NEW")
     data = record.begin("diff", {"fail_above": fail_above and float(fail_above), "noise": float(noise)}, 1)
-    data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
+    data["diff"] = Diff(old=old_side, new=new_side, noise=spread, fail_above=limit, pairs=[], broken=[])
+    with blaming_files(old, new):
+        _compare(data, old.data, new.data)
+        return record.finish(data)
 
+
+def _compare(data: ReportData, before: ReportData, after: ReportData) -> None:
+    data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
     matches = _matches(before["runs"], after["runs"])
     pairs = [_pair(before, after, *match) for match in matches]
     matched = {old_run for old_run, _ in matches}
@@ -61,21 +68,13 @@ def diff(
     if not pairs and not broken:
         raise InferProfError("The reports have no run in common. Measure both with the same runtimes and workloads.")
     for pair in pairs:
-        if limit is not None and not any(map(_has_spread, pair["changes"])):
+        if data["diff"]["fail_above"] is not None and not any(map(_has_spread, pair["changes"])):
             raise InferProfError(
                 f"{pair['label']} has one repeat, so a slow-down can't be told from noise. Measure with --repeat 5."
             )
-    data["diff"] = {
-        "old": old_side,
-        "new": new_side,
-        "noise": spread,
-        "fail_above": limit,
-        "pairs": pairs,
-        "broken": broken,
-    }
+    data["diff"]["pairs"], data["diff"]["broken"] = pairs, broken
     for code, message in _notes(before, after, pairs):
         record.warn(data, code, message)
-    return record.finish(data)
 
 
 def _fraction(name: str, percent: object, most: float) -> float:
@@ -84,19 +83,19 @@ def _fraction(name: str, percent: object, most: float) -> float:
     return float(percent) / 100
 
 
-def _open(source: object, role: str) -> tuple[ReportData, Side]:
+def _open(source: object, role: str) -> tuple[Report, Side]:
     if isinstance(source, Report):
-        data, name = source.data, None
+        report, name = source, None
     elif isinstance(source, str | PathLike):
-        data, name = Report.load(source).data, Path(source).name
+        report, name = Report.load(source), Path(source).name
     else:
         raise InferProfError(f"{role} must be a Report or the path of one, not {type(source).__name__}.")
-    if not data["runs"]:
+    if not (data := report.data)["runs"]:
         raise InferProfError(
             f"{name or role} is a report of {data['kind']}, which has no runs. Give one of gemma, profile or bench."
         )
     software = data["software"]
-    return data, Side(
+    return report, Side(
         name=name, kind=data["kind"], created=data["created"], version=software["version"], commit=software["commit"]
     )
 

@@ -16,6 +16,7 @@ from infer_prof.experiments import findings, record, spans
 from infer_prof.experiments.kv import recheck
 from infer_prof.reports import Report, bundle, bundle_files, summary, validation
 from infer_prof.reports.bundle_files import LOCK, MANIFEST, MEASUREMENTS, SUMMARY
+from infer_prof.reports.record import FAULTS
 from infer_prof.reports.schema import Check, ReportData, Run, Verification
 
 # Far above what another platform's logarithm changes, and far below any digit that is shown.
@@ -50,7 +51,7 @@ def verify(path: str | PathLike[str], *, progress: record.Progress | None = None
             _recheck(contents.files, manifest, data)
         except InferProfError as error:
             _note(result, "contents", str(error))
-        except (*validation.FAULTS, RecursionError) as error:
+        except (*FAULTS, RecursionError) as error:
             _note(result, "records", f"They can't be summarised ({error!r:.200}).")
     data["status"] = "failed" if result["mismatches"] else "ok"
     return record.finish(data)

@@ -7,6 +7,7 @@ from pathlib import Path
 from infer_prof import files
 from infer_prof.errors import InferProfError
 from infer_prof.reports import Report
+from infer_prof.reports.record import blaming_files
 
 _MODULES = {
     ".json": "json_file",
@@ -34,4 +35,6 @@ def check(path: str | PathLike[str]) -> None:
 
 def save(report: Report, path: str | PathLike[str]) -> None:
     module = importlib.import_module(f"{__package__}.{_module_for(Path(path))}")
-    files.write_atomically(Path(path), module.render(report))
+    with blaming_files(report):
+        content = module.render(report)
+    files.write_atomically(Path(path), content)

@@ -13,6 +13,7 @@ from infer_prof.render import widgets
 from infer_prof.render.text import printable
 from infer_prof.reports import Report
 from infer_prof.reports.privacy import map_strings
+from infer_prof.reports.record import blaming_files
 from infer_prof.reports.schema import ReportData
 
 
@@ -25,7 +26,8 @@ class _Console(Console):
 def show(report: Report, console: Console | None = None) -> None:
     """Every string is plain text to a page: control characters are spelt out, and markup is off."""
     console = console or plain_console()
-    renderables = whole_page(map_strings(report.data, printable))
+    with blaming_files(report):
+        renderables = whole_page(map_strings(report.data, printable))
     for renderable in renderables:
         if isinstance(renderable, Text) and renderable.no_wrap:  # A shell line, which a break would spoil for pasting.
             console.print(renderable, soft_wrap=True)

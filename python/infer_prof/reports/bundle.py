@@ -22,6 +22,7 @@ from infer_prof.reports.bundle_files import (
     SUMMARY,
     Contents,
 )
+from infer_prof.reports.record import FAULTS
 from infer_prof.reports.schema import Mismatch, ReportData
 
 # The lists of a run that become lines, and the file of each.
@@ -132,7 +133,7 @@ def with_lines(files: dict[str, bytes], name: str, kind: object) -> Any:
             for number, line in enumerate(io.BytesIO(files[records]), 1):
                 where = f"Line {number} of {records}"
                 put_back(validation.parse_json(line, where))
-    except validation.FAULTS as error:
+    except FAULTS as error:
         raise InferProfError(f"{where} is damaged ({error!r:.200}). {REMEDY}") from None
     return data
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from infer_prof import options
+from infer_prof.errors import InferProfError
 from infer_prof.reports import breakdown
 from infer_prof.reports.schema import PHASES, Finding, Machine, ModelInfo, Notice, Phase, ReportData, Run
+
+FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+"""What working with a report raises if its fields have the right types but don't fit together."""
 
 
 class Report:
@@ -16,6 +22,7 @@ class Report:
 
     def __init__(self, data: ReportData) -> None:
         self.data = data
+        self._file: str | None = None
 
     @property
     def kind(self) -> str:
@@ -76,9 +83,12 @@ class Report:
         from infer_prof.reports import bundle, bundle_files, limits, validation
 
         file, name = Path(path), str(path)
-        if bundle_files.is_bundle(file):
-            return cls(validation.whole(bundle.load(file), name))
-        return cls(validation.whole(validation.parse_json(limits.read_text(file), name), name))
+        data = (
+            bundle.load(file) if bundle_files.is_bundle(file) else validation.parse_json(limits.read_text(file), name)
+        )
+        report = cls(validation.whole(data, name))
+        report._file = name
+        return report
 
     def __repr__(self) -> str:
         name = self.model["name"] if self.model else None
@@ -88,7 +98,8 @@ class Report:
         """What Jupyter shows."""
         from infer_prof.render import html_file
 
-        return html_file.framed(self)
+        with blaming_files(self):
+            return html_file.framed(self)
 
     def _timed(self, phase: str) -> list[tuple[int, Run, Phase]]:
         if phase not in PHASES:
@@ -98,6 +109,20 @@ class Report:
             for index, run in enumerate(self.runs)
             if run["phases"] and phase in run["phases"]
         ]
+
+
+@contextmanager
+def blaming_files(*reports: Report) -> Iterator[None]:
+    """Loading can't check all that a page or a diff relies on. In a report that we made, such a fault is a bug."""
+    try:
+        yield
+    except (*FAULTS, RuntimeError) as error:  # A generator turns StopIteration into the last.
+        if names := " or ".join(dict.fromkeys(report._file for report in reports if report._file)):
+            raise InferProfError(
+                f"{names} is a damaged report: its fields don't fit together ({error!r:.200}). "
+                "Give the file as infer-prof wrote it."
+            ) from error
+        raise
 
 
 class Interrupted(KeyboardInterrupt):

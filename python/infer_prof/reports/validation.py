@@ -9,13 +9,12 @@ from pydantic_core import SchemaValidator
 
 from infer_prof.errors import InferProfError
 from infer_prof.reports import limits, summary
+from infer_prof.reports.record import FAULTS
 from infer_prof.reports.schema import SCHEMA, ReportData
 
 _REMEDY = "Give a file that was written with -o FILE.json or -o FILE.zip."
 _SECTIONS = {"gemma": "ollama", **{kind: kind for kind in ("check", "diff", "verify", "kv", "mask", "draft")}}
 """Kind -> the section that it always has."""
-FAULTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-"""What working out a summary raises if the fields have the right types but don't fit together."""
 
 
 @functools.cache
@@ -108,7 +107,7 @@ def whole(data: Any, name: str) -> ReportData:
         summary.summarise(fresh)
     except (*FAULTS, RecursionError) as error:
         raise InferProfError(
-            f"{name} is a damaged report: its samples can't be summarised ({error!r}). {_REMEDY}"
+            f"{name} is a damaged report: its samples can't be summarised ({error!r:.200}). {_REMEDY}"
         ) from None
     _fill(report, fresh)
     return report

@@ -14,7 +14,7 @@ pub const POLICIES: [&str; 7] = [
     r#"{"quant": {"bits": 8, "residual": 0}}"#,
     r#"{"quant": {"bits": 4}}"#,
     r#"{"quant": {"bits": 2, "every": 20}}"#,
-    r#"{"spg": {"keep": 0.7, "recent": 8, "requantise_age": 10}}"#,
+    r#"{"spg": {"keep": 0.7, "recent": 8, "high": 0.25, "mid": 0.5, "requantise_age": 10}}"#,
 ];
 
 #[test]

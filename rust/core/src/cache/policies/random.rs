@@ -1,4 +1,4 @@
-//! The control: it protects what `spg` does, and keeps others by chance.
+//! The control: it protects both ends, and keeps others by chance.
 
 use serde::{Deserialize, Serialize};
 

@@ -32,12 +32,12 @@ impl Default for Options {
         Self {
             keep: 0.5,
             sinks: 4,
-            recent: 64,
-            pool: 5,
-            magnitude: 0.75,
+            recent: 32,
+            pool: 1,
+            magnitude: 0.5,
             half_life: 0.25,
-            high: 0.25,
-            mid: 0.5,
+            high: 0.0,
+            mid: 1.0,
             requantise_age: 1024,
             every: 32,
         }

@@ -64,7 +64,7 @@ def _grid(grid: MaskGrid, budget: int) -> Iterator[RenderableType]:
         "the part of a warm step that finds them. torch is MaskLogitsProcessor, which also copies the logits."
     )
     for name, reason in grid["missing"].items():
-        yield widgets.note(f"{_OTHERS.get(name, name)} was not timed. {reason[:1].upper()}{reason[1:]}")
+        yield widgets.note(f"{_OTHERS.get(name, name)} was not timed: {reason}")
 
     yield widgets.heading("Building", "the grid's automata, and then sparse ones by size")
     yield _builds(grid["automata"] + grid["scaling"])

@@ -27,14 +27,15 @@ SCHEMA = {
 MIN_VOCAB_SIZE = 1000
 _SPARSE_EDGES = 4
 _JSON_PIECES = ('{"', '":', '":"', '": "', ' "', '",', '","', '", "', '"}', '"]', '["', '"],"', ',"', "],", '."')
+_SCHEMA_WORDS = ("name", "age", "role", "engineer", "teacher", "doctor", "skills", "biography")
 # One letter in 52 is in about a tenth of the words, so these forbid tokens all over the vocabulary.
 DENSE_REGEX = f"[ -pr-~]{{{STATES - 1}}}"
 
 
 def vocabulary(size: int, seed: int) -> Vocabulary:
-    """Every byte, JSON's usual pieces, and words of 3 to 8 letters, half of them after a space. The last id stops."""
+    """Every byte, the schema's pieces, and words of 3 to 8 letters, half of them after a space. The last id stops."""
     rng = np.random.default_rng(seed)
-    fixed = [*(bytes([byte]) for byte in range(256)), *(piece.encode() for piece in _JSON_PIECES)]
+    fixed = [*(bytes([byte]) for byte in range(256)), *(piece.encode() for piece in (*_JSON_PIECES, *_SCHEMA_WORDS))]
     count = size - len(fixed) - 1
     letters = rng.choice(np.frombuffer(string.ascii_letters.encode(), np.uint8), (count, 8))
     letters[rng.random(count) < 0.5, 0] = ord(" ")

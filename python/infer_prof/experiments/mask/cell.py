@@ -80,7 +80,7 @@ def floor_bytes(automaton: Automaton, states: Ints, remaining: Ints) -> int:
 
 
 def measure(name: str, automaton: Automaton, walk: Walk, fresh: NDArray[np.float32], clock: Clock) -> MaskCell:
-    """`fresh` is the logits [batch, vocab], which are copied anew before each step, as a model would write them."""
+    """`fresh` is the logits [batch, vocab]. They are written anew before each step, as a model would write them."""
     batch, logits = len(fresh), fresh.copy()
     starts = np.random.default_rng(batch).integers(len(walk.states), size=batch)
 
@@ -89,7 +89,8 @@ def measure(name: str, automaton: Automaton, walk: Walk, fresh: NDArray[np.float
         return walk.states[at], walk.remaining[at]
 
     def on_logits(method: Callable[..., object], step: int) -> Callable[[], object]:
-        np.copyto(logits, fresh)
+        # From one row: a whole second batch would double the working set, which the floor's probe has not.
+        np.copyto(logits, fresh[0])
         return partial(method, logits, *places(step))
 
     def cold(step: int) -> Callable[[], object]:

@@ -92,7 +92,7 @@ def _require_memory(vocab_size: int, batch: int) -> None:
 def _torch_devices(data: ReportData, grid: MaskGrid, progress: record.Progress) -> list[str]:
     libraries = ("torch", "transformers")
     if not all(map(importlib.util.find_spec, libraries)):
-        reason = "It needs torch and transformers: pip install 'infer-prof[torch]'."
+        reason = "it needs torch and transformers: pip install 'infer-prof[torch]'."
         grid["missing"] = dict.fromkeys(("processor_cpu", "processor_cuda"), reason)
         return []
     progress("Importing torch")

@@ -14,6 +14,7 @@ import infer_prof
 from infer_prof import InferProfError, Report, render
 from infer_prof.render import terminal
 from infer_prof.reports import bundle
+from infer_prof.reports.record import blaming_files
 from rich.console import Console
 
 from fuzz import ROOT
@@ -92,7 +93,8 @@ def prepare(folder):
             path.write_bytes(draw.garbled(json.dumps(draw.edited(data, words, most=3)).encode()))
         with suppress(InferProfError):
             report = Report.load(path)
-            _page(diff(Report(data), report)) if use is diff else use(report)
+            with blaming_files(report):  # As `show` and `save` do.
+                _page(diff(Report(data), report)) if use is diff else use(report)
         assert list(inputs.iterdir()) == [path] and not (folder / "stray").exists(), "a file was written"
 
     return target

@@ -65,7 +65,9 @@ def _scaling(grid: MaskGrid) -> Iterator[Chart]:
         ("Memory to build", "kB, at most", [build["peak_bytes"] / 1e3 for build in builds]),
     ):
         view = View(
-            "", [_line("sparse", 0, states, values, texts)], {"xaxis": log_axis("states"), "yaxis": log_axis(unit)}
+            "",
+            [_line("sparse", 0, states, values, texts)],
+            {"xaxis": log_axis("states"), "yaxis": axis(unit, rangemode="tozero")},
         )
         yield Chart(title, "a sparse automaton", [view] if builds else [])
 

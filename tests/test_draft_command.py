@@ -49,10 +49,10 @@ def assert_delivered(report, tmp_path):
     [("high_input", 0, 5), ("low_input", 0, 182), ("high_pre", 1, 5), ("low_pre", 1, 43), ("none", 0, None)],
 )
 def test_a_hit_is_planted_where_its_name_says(hit, part, start):
-    case = groups.Case(3, 200, 2, hit, (512,))
+    case = groups.Case(3, 200, 2, hit, 512)
     text = [rows.tolist() for rows in case.text(np.random.default_rng(0))]
     assert [row.index(2001) - 3 if 2001 in row else None for row in text[part]] == [start] * 2
-    assert [draft_of(*row, 3, 10) for row in zip(*text, strict=True)] == case.drafts(512)
+    assert [draft_of(*row, 3, 10) for row in zip(*text, strict=True)] == case.drafts()
 
 
 def test_the_searches_alone(tmp_path):

@@ -21,13 +21,11 @@ Tokens = NDArray[np.uint32]
 
 
 class Case(NamedTuple):
-    """One text, and the budgets that it is searched under."""
-
     group: Literal[1, 2, 3, 4, 5]
     prompt_tokens: int
     batch: int
     hit: str
-    budgets: tuple[int, ...]
+    budget: int
 
     def text(self, rng: np.random.Generator) -> tuple[Tokens, Tokens]:
         """The prompts and the generated tokens, a row each."""
@@ -39,10 +37,10 @@ class Case(NamedTuple):
             (prompts if in_prompt else generated)[:, start : start + len(planted)] = planted
         return prompts, generated
 
-    def drafts(self, budget: int) -> list[list[int]]:
+    def drafts(self) -> list[list[int]]:
         """From what was planted, with no search."""
         wanted = [] if self.hit == "none" else _FOLLOWING
-        return [wanted[: max(budget - self.batch - row * len(wanted), 0)] for row in range(self.batch)]
+        return [wanted[: max(self.budget - self.batch - row * len(wanted), 0)] for row in range(self.batch)]
 
 
 def filler(rng: np.random.Generator, rows: int, columns: int) -> Tokens:
@@ -50,9 +48,9 @@ def filler(rng: np.random.Generator, rows: int, columns: int) -> Tokens:
 
 
 CASES = (
-    *(Case(1, length, 16, "low_input", (512,)) for length in (1024, 4096, 16_384, 65_536, 131_072)),
-    *(Case(2, 16_384, batch, "low_input", (8192,)) for batch in (1, 8, 32, 128, 512)),
-    *(Case(3, 32_768, 16, hit, (512,)) for hit in (*_PLACES, "none")),
-    Case(4, 32_768, 8, "low_input", _BUDGETS),
-    Case(5, 32_768, 128, "low_input", _BUDGETS),
+    *(Case(1, length, 16, "low_input", 512) for length in (1024, 4096, 16_384, 65_536, 131_072)),
+    *(Case(2, 16_384, batch, "low_input", 8192) for batch in (1, 8, 32, 128, 512)),
+    *(Case(3, 32_768, 16, hit, 512) for hit in (*_PLACES, "none")),
+    *(Case(4, 32_768, 8, "low_input", budget) for budget in _BUDGETS),
+    *(Case(5, 32_768, 128, "low_input", budget) for budget in _BUDGETS),
 )

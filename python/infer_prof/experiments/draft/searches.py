@@ -31,8 +31,9 @@ def measure(data: ReportData, chosen: Collection[int], repeat: int, seed: int, p
     with _torch(data, progress) as device:
         for case in groups.CASES:
             if case.group in chosen:
-                progress(f"Group {case.group}: {case.batch} × {case.prompt_tokens:,} tokens, {case.hit}")
-                data["draft"]["cells"] += _cells(case, repeat, np.random.default_rng(seed), device)
+                size = f"{case.batch} × {case.prompt_tokens:,} tokens"
+                progress(f"Group {case.group}: {size}, {case.hit}, budget {case.budget}")
+                data["draft"]["cells"].append(_cell(case, repeat, np.random.default_rng(seed), device))
 
 
 def _has(library: str) -> bool:
@@ -91,62 +92,52 @@ def _clocked(call: Callable[[], object], wait: Callable[[], object], count: int)
     return samples
 
 
-def _cells(case: Case, repeat: int, rng: np.random.Generator, device: Any) -> list[DraftCell]:
+def _cell(case: Case, repeat: int, rng: np.random.Generator, device: Any) -> DraftCell:
     prompts, generated = map(list, case.text(rng))
-    cells = [
-        DraftCell(
-            group=case.group,
-            prompt_tokens=case.prompt_tokens,
-            batch=case.batch,
-            hit=case.hit,
-            budget=budget,
-            lengths=[1 + len(draft) for draft in case.drafts(budget)],
-            index_bytes=None,
-            timings={},
-        )
-        for budget in case.budgets
-    ]
+    timings, index_bytes = _native(prompts, generated, case, repeat, rng)
+    return {
+        "group": case.group,
+        "prompt_tokens": case.prompt_tokens,
+        "batch": case.batch,
+        "hit": case.hit,
+        "budget": case.budget,
+        "lengths": [1 + len(draft) for draft in case.drafts()],
+        "index_bytes": index_bytes,
+        "timings": timings | _peers(prompts, generated, case, repeat, device),
+    }
+
+
+def _native(
+    prompts: list[Tokens], generated: list[Tokens], case: Case, repeat: int, rng: np.random.Generator
+) -> tuple[dict[str, DraftTiming], int | None]:
+    """Also returns the index's bytes."""
     batch = _core.NgramBatch(prompts, generated, MAX_NGRAM, [MAX_DRAFT] * case.batch, [1] * case.batch)
-    _native(cells, case, batch, repeat, rng)
-    del batch  # Frees the index.
-    for cell in cells:
-        cell["timings"] |= _peers(prompts, generated, cell["budget"], case.drafts(cell["budget"]), repeat, device)
-    return cells
+    budget = case.budget
 
+    def timed(search: Search) -> DraftTiming:
+        times_s = functools.partial(batch.time, search, budget)
+        return _checked(batch.draft(search, budget), case.drafts(), lambda: _sampled(times_s, repeat))
 
-def _native(cells: list[DraftCell], case: Case, batch: _core.NgramBatch, repeat: int, rng: np.random.Generator) -> None:
-    def time_search(search: Search) -> None:
-        for cell in cells:
-            budget = cell["budget"]
-            sample = functools.partial(_sampled, functools.partial(batch.time, search, budget), repeat)
-            cell["timings"][search] = _checked(batch.draft(search, budget), case.drafts(budget), sample)
-
-    time_search("plain")
-    time_search("simd")
+    timings = {"plain": timed("plain"), "simd": timed("simd")}
     if case.batch * case.prompt_tokens * _INDEX_BYTES_A_TOKEN > host.available_memory_bytes():
-        for cell in cells:
-            cell["timings"] |= {name: _absent("Too little memory is free for the index.") for name in _INDEX_METHODS}
-        return
+        return timings | {name: _absent("Too little memory is free for the index.") for name in _INDEX_METHODS}, None
     builds_s = [batch.build_index()]
     while sum(builds_s) < _METHOD_S and len(builds_s) < min(repeat, _LEAST_SAMPLES):
         builds_s.append(batch.build_index())
     index_bytes = batch.index_bytes
-    time_search("index")
+    timings["index_build"] = {"samples": builds_s, "reason": None, "wrong": False}
+    timings["index"] = timed("index")
     # Last, as it changes the text. Fresh filler seldom matches at the longest n, so a step makes most of the lookups
     # that it can, at slots that no CPU cache holds yet.
-    for cell in cells:
-        budget = cell["budget"]
-        steps_s = batch.time_appending("index", budget, groups.filler(rng, repeat, case.batch))
-        cell["timings"]["index_moving"] = _checked(
-            batch.draft("index", budget), batch.draft("plain", budget), steps_s.copy
-        )
-        cell["timings"]["index_build"] = {"samples": builds_s, "reason": None, "wrong": False}
-        cell["index_bytes"] = index_bytes
+    steps_s = batch.time_appending("index", budget, groups.filler(rng, repeat, case.batch))
+    timings["index_moving"] = _checked(batch.draft("index", budget), batch.draft("plain", budget), steps_s.copy)
+    return timings, index_bytes
 
 
 def _peers(
-    prompts: list[Tokens], generated: list[Tokens], budget: int, expected: list[list[int]], repeat: int, device: Any
+    prompts: list[Tokens], generated: list[Tokens], case: Case, repeat: int, device: Any
 ) -> dict[str, DraftTiming]:
+    budget, expected = case.budget, case.drafts()
     if device is None:
         reason = "torch is not installed: pip install 'infer-prof[torch]'."
         return {name: _absent(reason) for name in ("torch", "transformers", *_GPU_METHODS)}

@@ -4,7 +4,9 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -70,7 +72,10 @@ def main() -> None:
     parser.add_argument("--only-kernels", metavar="SET", help="under an emulator: the one kernel set that it offers")
     args = parser.parse_args()
     check_files()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, socket.socket() as unanswered:
+        # `gemma` would otherwise load a model in the user's own Ollama.
+        unanswered.bind(("127.0.0.1", 0))
+        os.environ["OLLAMA_HOST"] = f"127.0.0.1:{unanswered.getsockname()[1]}"
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(CONFIG))
         if args.only_kernels:

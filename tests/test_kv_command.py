@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import infer_prof
 import numpy as np
@@ -20,9 +21,11 @@ from support.command import command
 from support.peers import require
 from support.reports import codes, message, page, prose, widest
 
+# Far shorter than the built-in text, which every run would tokenise.
+DATA = str(Path(__file__).parents[1] / "LICENSE")
 TEXT = "perplexity:length=96,scored=40"
 NEEDLE = "needle:length=256,depth=0,50"
-SMALL = {"kv": "window:keep=0.5", "tasks": TEXT, "samples": 3, "new_tokens": 4, "threads": 1}
+SMALL = {"kv": "window:keep=0.5", "tasks": TEXT, "data": DATA, "samples": 3, "new_tokens": 4, "threads": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +39,7 @@ def results(report, task=None):
 
 
 def samples_of(folder, task, count):
-    (task,) = tasks.sweep(task, samples=count)
+    (task,) = tasks.sweep(task, DATA, count)
     prompter = tasks.Prompter.of(resolve(folder))
     return [task.sample(prompter, 42, index) for index in range(task.count)]
 
@@ -59,7 +62,7 @@ def log_probabilities(model, ids, visible=None):
 def test_perplexity_kl_and_agreement_match_transformers(tiny_llama):
     """More tokens are scored than one piece holds. The window's oracle is an attention mask."""
     task, window = "perplexity:length=96,scored=150", "window:keep=0.25,trim=false"
-    report = infer_prof.kv(tiny_llama, kv=window, tasks=task, samples=2, new_tokens=3, threads=1)
+    report = infer_prof.kv(tiny_llama, kv=window, tasks=task, data=DATA, samples=2, new_tokens=3, threads=1)
     model, exact, masked, wanted, context_nll = tiny.reference("llama"), [], [], [], []
     for sample in samples_of(tiny_llama, task, 2):
         ids = sample.context + sample.continuation
@@ -108,7 +111,7 @@ def test_a_real_model_finds_a_needle_unless_it_was_evicted(smollm2):
 def test_the_command_gives_every_format_and_a_bundle_that_verifies(tiny_gemma4, tmp_path):
     outputs = [item for ending in ("zip", "md", "csv", "tex", "html") for item in ("-o", tmp_path / f"run.{ending}")]
     work = ["--kv", "snapkv:keep=0.5,0.25,window=8", "spg", "--task", TEXT, "--task", NEEDLE, "--samples", 1]
-    status, _, err = command("kv", tiny_gemma4, *work, "--seeds", 2, "-t", 1, *outputs)
+    status, _, err = command("kv", tiny_gemma4, *work, "--data", DATA, "--seeds", 2, "-t", 1, *outputs)
     assert (status, "Sample 6 of 6" in err, " left" in err) == (0, True, True)
     report = Report.load(tmp_path / "run.zip")
     assert command("verify", tmp_path / "run.zip")[0] == 0
@@ -201,7 +204,7 @@ def test_a_killed_run_resumes_to_the_same_results(tiny_llama, journals):
     (journal,) = journals.iterdir()
     journal.write_bytes(journal.read_bytes()[:-100] + bytes(50))
 
-    with pytest.raises(InferProfError, match="differs from this one in: policies, seed"):
+    with pytest.raises(InferProfError, match="differs from this one in: policies, seed\\. "):
         infer_prof.kv(tiny_llama, **settings | {"kv": "spg", "seed": 1}, resume=True)
     unbroken, steps = infer_prof.kv(tiny_llama, **settings), []
     resumed = infer_prof.kv(tiny_llama, **settings, resume=True, progress=steps.append)
@@ -253,8 +256,8 @@ def test_random_weights_give_no_finding(tiny_llama):
         (["--max-loss", "nan"], "largest loss"),
         (["-r", "ollama"], "Use -r native or -r torch"),
         (["-r", "native", "-r", "torch"], "Give -r once"),
-        (["--task", TEXT, "--resume"], "no run to resume"),
-        (["--task", TEXT, "--journal", "absent/run.jsonl"], "folder does not exist"),
+        (["--task", NEEDLE, "--resume"], "no run to resume"),
+        (["--task", NEEDLE, "--journal", "absent/run.jsonl"], "folder does not exist"),
     ],
 )
 def test_bad_input_is_refused_before_any_sample(tiny_llama, flags, said):

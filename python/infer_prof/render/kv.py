@@ -155,7 +155,7 @@ def _memory(task: str, results: list[KvResult]) -> Iterator[RenderableType]:
         rows.append((result["policy"], *sizes, _mib(end["held_bytes"]), _times(end["ratio"]), peak))
     yield widgets.heading("Memory", task)
     yield _table(("MiB", "ratio", "full", "bits", "end MiB", "ratio", "peak MiB"), rows)
-    yield widgets.note("full, bits: full-attention layers alone. peak: with scratch, while decoding.")
+    yield widgets.note("full, bits: full-attention layers alone. peak: in the timed decoding.")
     for result in results:
         cache, half_life = result["compressed"], result["half_life_tokens"]
         if half_life is not None and cache["shares"]:

@@ -16,7 +16,11 @@ _WEAK_SCORE = 0.5
 def section(kv: Kv) -> Iterator[RenderableType]:
     yield widgets.heading("Findings", f"the smallest cache that loses at most {100 * kv['max_loss']:g}% of quality")
     for choice in kv["choices"]:
-        every = "every task" if choice["tasks"] == len(kv["tasks"]) else f"the {choice['tasks']} tasks that can tell"
+        every = (
+            "all tasks together"
+            if choice["tasks"] == len(kv["tasks"])
+            else f"the {choice['tasks']} tasks that can tell, together"
+        )
         scope = f"On {choice['task'] or every}"
         yield widgets.note(f"{scope}: {_verdict(choice, kv['max_loss'])}", "bold" * (choice is kv["choices"][0]))
     yield from (widgets.note(caution, "yellow") for caution in _cautions(kv))

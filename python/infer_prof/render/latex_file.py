@@ -34,6 +34,7 @@ _ESCAPES = str.maketrans(
         "\n": " ",
     }
 )
+_STYLE = r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"
 # pdfLaTeX stops at a character that it has no glyph for.
 _FOREIGN = re.compile(r"[^ -~À-ÏÑ-Ýß-ïñ-ýÿ]")
 
@@ -57,7 +58,7 @@ def _float(section: Section, table: Table, subject: str) -> Iterator[str]:
     rows = [*table.rows, *table.totals]
     kept = [index for index, column in enumerate(table.columns) if column.title or any(row[index].text for row in rows)]
     caption = f"{subject}: {section.title}" + (f" ({section.detail})" if section.detail else "")
-    yield from ("", r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{_escaped(caption)}}}")
+    yield from ("", r"\begin{table}[htbp]", _STYLE, rf"\caption{{{_escaped(caption)}}}")
     yield rf"\begin{{tabular}}{{{''.join('r' if table.columns[index].is_figure else 'l' for index in kept)}}}"
     titles = [[_escaped(column.title) for column in table.columns]]
     parts = [

@@ -126,10 +126,10 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn select(self, bits: u16, a: Self::F, b: Self::F) -> Self::F {
+    fn select(self, bits: u32, first: usize, a: Self::F, b: Self::F) -> Self::F {
         // A blend reads each lane's top bit.
-        let shifts: Self::I = cast(std::array::from_fn::<u32, LANES, _>(|lane| 31 - lane as u32));
-        let tops = each_register!([0, 1], |i| _mm256_sllv_epi32(_mm256_set1_epi32(bits.into()), shifts[i]));
+        let shifts: Self::I = cast(std::array::from_fn::<u32, LANES, _>(|lane| (31 - first - lane) as u32));
+        let tops = each_register!([0, 1], |i| _mm256_sllv_epi32(_mm256_set1_epi32(bits as i32), shifts[i]));
         each_register!([0, 1], |i| _mm256_blendv_ps(b[i], a[i], cast(tops[i])))
     }
 

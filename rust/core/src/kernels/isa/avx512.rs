@@ -131,8 +131,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn select(self, bits: u16, a: Self::F, b: Self::F) -> Self::F {
-        each_register!([0], |i| _mm512_mask_blend_ps(bits, b[i], a[i]))
+    fn select(self, bits: u32, first: usize, a: Self::F, b: Self::F) -> Self::F {
+        each_register!([0], |i| _mm512_mask_blend_ps((bits >> first) as u16, b[i], a[i]))
     }
 
     #[inline(always)]

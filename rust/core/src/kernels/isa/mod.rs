@@ -59,11 +59,11 @@ pub trait Simd: Copy {
     fn shr(self, a: Self::I, bits: u32) -> Self::I;
     fn shr_signed(self, a: Self::I, bits: u32) -> Self::I;
 
-    /// The lanes of `a` whose bits are set, and the others of `b`.
+    /// The lanes of `a` whose bits are set, and the others of `b`. The lanes' bits start at `first`, 0 or 16.
     #[inline(always)]
-    fn select(self, bits: u16, a: Self::F, b: Self::F) -> Self::F {
+    fn select(self, bits: u32, first: usize, a: Self::F, b: Self::F) -> Self::F {
         let own_bits: [u32; LANES] = std::array::from_fn(|lane| 1 << lane);
-        let set = self.and(self.splat_bits(bits.into()), cast(own_bits));
+        let set = self.and(self.splat_bits(bits >> first), cast(own_bits));
         let mask = self.shr_signed(self.add_int(set, self.splat_bits(i32::MAX as u32)), 31);
         cast(self.xor(cast(b), self.and(mask, self.xor(cast(a), cast(b)))))
     }

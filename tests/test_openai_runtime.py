@@ -217,3 +217,8 @@ def test_bad_options(options, words, monkeypatch):
     with pytest.raises(infer_prof.InferProfError, match=words) as raised, driven(f"openai{options}"):
         pass
     assert KEY not in str(raised.value)
+
+
+def test_a_variable_s_name_that_is_not_unicode():
+    with pytest.raises(infer_prof.InferProfError, match="key_env must be the name"):
+        infer_prof.bench(runtimes="openai:url=http://127.0.0.1:9,key_env=\ud800")

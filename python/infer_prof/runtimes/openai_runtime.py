@@ -37,7 +37,7 @@ class OpenAIOptions:
         if self.ids and self.api == "chat":
             raise InferProfError("The chat API takes no token ids. Leave out ids or api.")
         # The value is not repeated: it may be the key itself, given by mistake.
-        if self.key_env != OpenAIOptions.key_env and not os.environ.get(self.key_env):
+        if self.key_env != OpenAIOptions.key_env and not (self.key_env.isprintable() and os.environ.get(self.key_env)):
             raise InferProfError("openai key_env must be the name of an environment variable that holds the key.")
 
 

@@ -109,7 +109,7 @@ def specs_of(runtimes: RuntimeLike | Iterable[RuntimeLike] | None) -> list[Runti
         if isinstance(runtime, str):
             return kv_specs.parse(runtime)
         if isinstance(runtime, Scenario):
-            return [runtime.spec()]
+            return [runtime._spec()]
         if isinstance(runtime, RuntimeSpec):
             return [runtime]
         raise InferProfError(f'A runtime is a string such as "torch:dtype=bf16", or a Scenario, not {runtime!r}.')

@@ -29,7 +29,7 @@ class Scenario(TorchOptions):
 
     name: str
 
-    def spec(self) -> RuntimeSpec:
+    def _spec(self) -> RuntimeSpec:
         plain = self.setup is None and self.teardown is None and _is_plain([self.compile_options, self.generation])
         return RuntimeSpec(TorchRuntime, self, f"torch:{self.name}", in_process=not plain)
 
@@ -67,7 +67,7 @@ def matrix(filters: Sequence[str], base: RuntimeSpec | None = None) -> list[Runt
     return [
         dataclasses.replace(
             base_scenario, name=f"{mode}/{attn}", attn=attn, compile=_MODES[mode][0], kernelize=_MODES[mode][1]
-        ).spec()
+        )._spec()
         for mode, attn in grid
         if not patterns or any(_picks(pattern, mode, attn) for pattern in patterns)
     ]

@@ -81,6 +81,25 @@ pub fn keep_listed(isa: Isa, allowed: &[u32], logits: &mut [f32]) {
     })
 }
 
+/// The tokens below `count` whose bits are clear.
+pub fn clear_bits(words: &[u64], count: usize) -> Box<[u32]> {
+    let bits = |word: u64| std::iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
+    let of_word = |(&word, first): (&u64, u32)| {
+        bits(!word).take_while(|&rest| rest != 0).map(move |rest| first + rest.trailing_zeros())
+    };
+    words.iter().zip((0..).step_by(WORD)).flat_map(of_word).filter(|&token| (token as usize) < count).collect()
+}
+
+/// Forbids the listed tokens, and touches no other line. Memory serves the list's two halves faster than one stream.
+pub fn forbid_listed(forbidden: &[u32], logits: &mut [f32]) {
+    let (first, second) = forbidden.split_at(forbidden.len() / 2);
+    for (a, b) in first.as_chunks::<2>().0.iter().zip(second.as_chunks::<2>().0) {
+        [a[0], a[1], b[0], b[1]].into_iter().for_each(|token| logits[token as usize] = FORBIDDEN);
+    }
+    let paired = first.len() / 2 * 2;
+    first[paired..].iter().chain(&second[paired..]).for_each(|&token| logits[token as usize] = FORBIDDEN);
+}
+
 /// Forbids the tokens whose bits are clear. A run that allows all its tokens touches no memory.
 pub fn keep_set(isa: Isa, words: &[u64], logits: &mut [f32]) {
     let body = aligned(logits);

@@ -14,7 +14,7 @@ fn reaches(edges: &[[i64; 3]], goals: &[i64], state: i64, tokens: usize) -> bool
 fn masks_and_their_argmax_match_brute_force() {
     for seed in 0..24 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (vocab, share) = ([7, 1100, 1536][seed as usize % 3], [0.002, 0.3, 1.0, 0.001][seed as usize % 4]);
+        let (vocab, share) = ([7, 1100, 1536][seed as usize % 3], [0.002, 0.3, 0.95, 1.0][seed as usize % 4]);
         let (goals, stop) = ([5], rng.u32(..vocab as u32));
         let mut edges = Vec::new();
         for (state, token) in (0..6).flat_map(|state| (0..vocab as i64).map(move |token| (state, token))) {

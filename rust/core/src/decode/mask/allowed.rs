@@ -9,14 +9,17 @@ use super::automaton::Automaton;
 use crate::error::{Error, Result};
 use crate::kernels::{Isa, mask};
 
-/// A thousand bitmasks of the largest vocabularies. Past it the cache starts again.
+/// Up to a thousand bitmasks of the largest vocabularies. Past it the cache starts again.
 const MAX_CACHE_BYTES: usize = 32 << 20;
 /// Up to one token in this many, a list is quicker than a bitmask.
 const SPARSE: usize = 256;
+/// Up to one forbidden token in this many, a store for each is quicker than a blend for every line.
+const DENSE: usize = 8;
 
 enum Tokens {
     Listed(Box<[u32]>),
-    Set(Box<[u64]>),
+    /// With the forbidden tokens, if they are few.
+    Set(Box<[u64]>, Option<Box<[u32]>>),
 }
 
 pub(super) struct Mask {
@@ -76,13 +79,14 @@ impl Tokens {
         }
         let mut words = mask::words_for(vocab_size);
         sets.flatten().for_each(|&token| mask::set(&mut words, token as usize));
-        Self::Set(words)
+        let forbidden = (vocab_size - count <= vocab_size / DENSE).then(|| mask::clear_bits(&words, vocab_size));
+        Self::Set(words, forbidden)
     }
 
     fn bytes(&self) -> usize {
         match self {
             Self::Listed(tokens) => size_of_val(&**tokens),
-            Self::Set(words) => size_of_val(&**words),
+            Self::Set(words, forbidden) => size_of_val(&**words) + forbidden.as_deref().map_or(0, size_of_val),
         }
     }
 }
@@ -107,7 +111,7 @@ impl Allowed<'_> {
     pub fn words(&self) -> Box<[u64]> {
         let (mut words, listed) = match &self.mask.tokens {
             Tokens::Listed(tokens) => (mask::words_for(self.automaton.vocab_size), &**tokens),
-            Tokens::Set(words) => (words.clone(), &[][..]),
+            Tokens::Set(words, _) => (words.clone(), &[][..]),
         };
         listed.iter().map(|&token| token as usize).chain(self.stops()).for_each(|token| mask::set(&mut words, token));
         words
@@ -124,7 +128,8 @@ impl Allowed<'_> {
         let stops: Vec<_> = self.stops().map(|stop| (stop, logits[stop])).collect();
         match &self.mask.tokens {
             Tokens::Listed(tokens) => mask::keep_listed(isa, tokens, logits),
-            Tokens::Set(words) => mask::keep_set(isa, words, logits),
+            Tokens::Set(_, Some(forbidden)) => mask::forbid_listed(forbidden, logits),
+            Tokens::Set(words, None) => mask::keep_set(isa, words, logits),
         }
         stops.into_iter().for_each(|(stop, logit)| logits[stop] = logit);
     }
@@ -135,7 +140,7 @@ impl Allowed<'_> {
         let best = match &self.mask.tokens {
             Tokens::Listed(tokens) if tokens.is_empty() && self.stops().next().is_none() => return Ok(None),
             Tokens::Listed(tokens) => best_of(logits, tokens.iter().map(|&token| token as usize).chain(self.stops())),
-            Tokens::Set(words) => {
+            Tokens::Set(words, _) => {
                 mask::best_candidates(isa, words, logits).and_then(|tokens| best_of(logits, tokens.chain(self.stops())))
             }
         };

@@ -47,7 +47,13 @@ def test_components_by_layer(name, layers, options, tiny_gguf):
         assert [components(laps, index) for index in range(len(layers))] == layers
         assert components(laps, None) - {"ple"} == {"embedding", "norm", "lm_head", "sample"}
     assert runtimes.matrix_flops(sample.laps[1]) == runtimes.expected_matrix_flops(tiny.reference(name), lambda _: 1)
-    assert runtimes.decode_coverage(sample) >= 0.9
+
+
+@pytest.mark.parametrize("options", ["flash_attn=on", "flash_attn=off", "kv_type=q8_0"])
+def test_nine_tenths_of_a_step_have_a_name(options, smollm2_gguf):
+    """On a real model: a tiny one's step is so short that the fixed cost of a call is a tenth of it."""
+    with driven(f"llama.cpp:{options}", smollm2_gguf("f16"), p=8, n=8) as driver:
+        assert runtimes.decode_coverage(driver.run(instrumented=True)) >= 0.9
 
 
 @pytest.mark.parametrize(("name", "more"), [("qwen2", set()), ("qwen3", {"qk_norm"}), ("gemma3", {"qk_norm"})])

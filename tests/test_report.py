@@ -62,7 +62,7 @@ def test_tables_go_into_pandas(report):
     ("content", "said"),
     [
         (b"", "not JSON"),
-        (b"[" * 100_000, "not JSON"),
+        (b"[" * 100_000, "nests deeper"),
         (b"\xff\x00\xfe", "not UTF-8"),
         (b"[1]", "not an infer-prof report"),
         (b'{"schema": 99}', "Upgrade infer-prof"),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -73,9 +74,15 @@ def _flattened(value: Any, runs: list[Run], place: Row) -> Iterator[Row]:
         for key, inner in value.items():
             yield from _flattened(inner, runs, _extended(place, "measure", ".", key))
     elif isinstance(value, list):
+        records = {
+            i: _placed(dict(inner), i, runs, place) for i, inner in enumerate(value) if isinstance(inner, Mapping)
+        }
+        alike = Counter(repr(where) for _, where in records.values())
         for index, inner in enumerate(value):
-            if isinstance(inner, Mapping):
-                yield from _record_rows(dict(inner), index, runs, place)
+            if index in records:
+                rest, where = records[index]
+                is_unique = alike[repr(where)] == 1
+                yield from _flattened(rest, runs, where if is_unique else _extended(where, "item", "/", index))
             else:
                 yield from _flattened(inner, runs, {**place, "sample": index})
     elif isinstance(value, str):
@@ -84,14 +91,14 @@ def _flattened(value: Any, runs: list[Run], place: Row) -> Iterator[Row]:
         yield {**place, "value": int(value) if isinstance(value, bool) else value}
 
 
-def _record_rows(record: Row, index: int, runs: list[Run], place: Row) -> Iterator[Row]:
-    """The fields that say which record it is go into columns."""
+def _placed(record: Row, index: int, runs: list[Run], place: Row) -> tuple[Row, Row]:
+    """The record's other fields, and as columns those that say which record it is."""
     place = place | {key: record.pop(key) for key in _PLACES if key in record}
     if record.get("run") in range(len(runs)):
         place |= _of_run(runs, record.pop("run"))
     key = next((key for key in _NAMES if key in record), None)
     name = index if key is None else record.pop(key)
-    yield from _flattened(record, runs, _extended(place, "item", "/", "+".join(name) if type(name) is list else name))
+    return record, _extended(place, "item", "/", "+".join(name) if type(name) is list else name)
 
 
 def _extended(place: Row, column: str, separator: str, name: object) -> Row:

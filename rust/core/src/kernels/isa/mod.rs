@@ -160,8 +160,8 @@ pub enum Isa {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
-    /// AVX-512's tile shapes and choice of instructions in plain Rust, so that any CPU tests those paths.
-    #[cfg(test)]
+    /// AVX-512's tile shapes and choice of instructions in plain Rust, so that any x86 CPU tests those paths.
+    #[cfg(all(test, target_arch = "x86_64"))]
     Wide(portable::Portable<true>),
 }
 
@@ -188,7 +188,7 @@ macro_rules! with_simd {
                 #[inline(always)]
                 || $body,
             ),
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             $crate::kernels::Isa::Wide($s) => $s.enter(
                 #[inline(always)]
                 || $body,
@@ -209,7 +209,7 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Self::Neon),
             Some(Self::Portable(portable::Portable)),
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             Some(Self::Wide(portable::Portable)),
         ];
         sets.into_iter().flatten().collect()
@@ -234,7 +234,7 @@ impl Isa {
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             Self::Wide(_) => "wide",
         }
     }

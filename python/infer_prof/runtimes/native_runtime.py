@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -115,16 +116,16 @@ class NativeRuntime(Runtime[NativeOptions]):
             sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
         return sample
 
-    def _decoder(self, batch: int) -> _core.Decoder:
-        policy, engine = self.options.kv, self.model._engine
-        return engine.decoder(batch, kv=policy.to_json()) if policy else engine.decoder(batch)
+    def _decoder(self, batch: int, new_tokens: int | None = None, stop_ids: Iterable[int] = ()) -> _core.Decoder:
+        kv = self.options.kv.to_json() if self.options.kv else None
+        return self.model._engine.decoder(batch, kv=kv, new_tokens=new_tokens, stop_ids=list(stop_ids))
 
     def answer(self, text: str, new_tokens: int) -> Answer:
-        ids, decoder = self.model.encode(text), self._decoder(1)
+        ids, decoder = self.model.encode(text), self._decoder(1, new_tokens, self.source.stop_ids)
         watch = Stopwatch()
         generated = decoder.prefill([ids])
         watch.tick()
-        while len(generated) < new_tokens and generated[-1] not in self.source.stop_ids:
+        while not decoder.done:
             generated += decoder.step()
             watch.tick()
         sample = Sample(watch.arrivals_s, len(ids), len(generated))

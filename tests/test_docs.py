@@ -11,10 +11,10 @@ from infer_prof import Report, cli, kv_policy
 from infer_prof.cli import driver, parser
 from infer_prof.runtimes import registry
 from support import pages
+from support.pages import command_lines, with_tiny_models
 from support.peers import require
 
 SAVED = Path(__file__).parent / "saved"
-HUB_ID = re.compile(r"\b(google|HuggingFaceTB|openai-community|Qwen)/[\w.-]+")
 ONLY_PARSED = re.compile(r"ollama:|openai:|cuda|--torch-matrix|compile=")
 MOST = {"prompt_tokens": 32, "new_tokens": 4, "depth": 32, "repeat": 2, "warmup": 1, "samples": 1, "threads": 1}
 WITHOUT_A_MODEL = {"gemma": {"model": "gemma"}, "mask": {"vocab_size": [1000], "batch": [1]}, "draft": {"groups": [1]}}
@@ -71,10 +71,6 @@ def _stand_ins(tmp_path, monkeypatch, probes, tiny_gemma4, tiny_llama, tiny_llam
         )
 
 
-def with_tiny_models(code):
-    return HUB_ID.sub(lambda match: "./gemma" if match[1] == "google" else "./model", code)
-
-
 def try_line(line, is_excused):
     args = parser.build(cli.COMMANDS).parse_args(shlex.split(with_tiny_models(line), comments=True)[1:])
     settings = vars(args)
@@ -97,11 +93,6 @@ def try_line(line, is_excused):
 
 def has_examples(page):
     return any(block.language == "python" or command_lines(block) for block in pages.blocks(page))
-
-
-def command_lines(block):
-    lines = block.code.replace("\\\n", " ").splitlines() if block.language == "sh" else []
-    return [line for line in lines if re.match(r"infer-prof [a-z]", line)]
 
 
 @pytest.mark.usefixtures("_stand_ins")

@@ -1,42 +1,14 @@
 """A GGUF's tokenizer against llama.cpp's."""
 
 import json
-import random
 
 import infer_prof
 import pytest
 from infer_prof import ModelError
 from infer_prof.models import resolve
 from support import llama_cpp_oracle, tiny_tokenizers
+from support.tiny_tokenizers import AWKWARD, TEXTS
 from testbed import gguf_writer
-
-AWKWARD = [
-    *(
-        "",
-        " ",
-        "   ",
-        "\n",
-        "\n\n\n",
-        "\t\t",
-        " \n \n",
-        "a\r\nb\r\n\r\n",
-        "trailing  ",
-        "  leading",
-        "a" + " " * 37 + "b",
-    ),
-    "The capital of France is",
-    "I don't think we'll, or THEY'RE, 'tis can'T",
-    "In 1999, 12345 of 2000 cost $3.50 (or ½ of ٣٤), x=1e-10",
-    "cafés and cafe\u0301s, Ünï, ß, Ωμέγα, привет",
-    "日本語のテキスト、한국어 😀👩\u200d👩\u200d👧 \U0001d4d0",
-    "def f(x):\n    return x**2  # ok!!!\n\n\n\tprint(f'{x!r}')/\n",
-    "no\u00a0break\u2003em\u200bzero\ufeffmark \x00\x07\x7f",
-    "CamelCaseWords and HTTPServer's ▁literal▁mark",
-    "<|eot_id|>a <|eot_id|> b<|eot_id|><|eot_id|> <|eot_id",
-    "<turn|>\n<|turn>user\n <turn|> x <0x41> <|im_end|>y",
-]
-_rng = random.Random(0)
-TEXTS = AWKWARD + ["".join(_rng.choice(AWKWARD)[_rng.randrange(20) :][:9] for _ in range(6)) for _ in range(300)]
 
 VOCAB_SIZE = 2000
 # Trained on whole lines, so its merges cross every boundary and only the right split gives the right ids.

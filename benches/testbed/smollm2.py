@@ -14,10 +14,12 @@ _FILES = ["config.json", "generation_config.json", "model.safetensors", "tokeniz
 
 
 def download():
-    cached = [huggingface_hub.try_to_load_from_cache(SMOLLM2, name) for name in _FILES]
-    if all(isinstance(path, str) for path in cached):
-        return Path(cached[0]).parent
-    return Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=_FILES))
+    """File by file: a mirror may serve files and yet not list a repository, as a snapshot needs."""
+    for name in _FILES:
+        path = huggingface_hub.try_to_load_from_cache(SMOLLM2, name)
+        if not isinstance(path, str):
+            path = huggingface_hub.hf_hub_download(SMOLLM2, name)
+    return Path(path).parent
 
 
 def gguf_file(folder, recipe):

@@ -6,6 +6,7 @@ from functools import cache
 import tokenizers
 from infer_prof import tasks
 from infer_prof.models import Tokenizer
+from infer_prof.models.tokenizer import Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from support import tiny_tokenizers
@@ -15,16 +16,17 @@ from support import tiny_tokenizers
 def prompter(style="llama", context_length=None):
     """`llama` has a chat template. `gemma` has none, and `spaced` puts a space before each text, as Llama 2's does."""
     if style == "llama":
-        tokenizer = Tokenizer(tiny_tokenizers.llama_style(2000), 0, {"bos_token": tiny_tokenizers.LLAMA_SPECIAL[0]})
+        backend = Backend(tiny_tokenizers.llama_style(2000))
+        tokenizer = Tokenizer(backend, 0, {"bos_token": tiny_tokenizers.LLAMA_SPECIAL[0]})
         return tasks.Prompter(tokenizer, tiny_tokenizers.LLAMA_TEMPLATE, context_length)
     if style == "gemma":
-        return tasks.Prompter(Tokenizer(tiny_tokenizers.gemma_style(2000), 2, {}), None, context_length)
+        return tasks.Prompter(Tokenizer(Backend(tiny_tokenizers.gemma_style(2000)), 2, {}), None, context_length)
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     alphabet = [chr(code) for code in (10, *range(33, 127))]
     trainer = trainers.BpeTrainer(show_progress=False, vocab_size=2000, initial_alphabet=alphabet)
     backend.train_from_iterator(tiny_tokenizers.CORPUS, trainer)
-    return tasks.Prompter(Tokenizer(backend, None, {}), None, context_length)
+    return tasks.Prompter(Tokenizer(Backend(backend), None, {}), None, context_length)
 
 
 def task(text, **defaults):

@@ -1,6 +1,7 @@
 """Small trained tokenizers of the two kinds that models use."""
 
 import json
+import random
 from functools import cache
 from pydoc_data.topics import topics
 
@@ -10,6 +11,33 @@ CORPUS = [
     *topics["specialnames"].splitlines(),
     *["The capital of France is Paris.\n\n", "In 1999, 12345 of 2000 cafés don't say 日本語!\n", "WE'LL see"] * 150,
 ]
+AWKWARD = [
+    *(
+        "",
+        " ",
+        "   ",
+        "\n",
+        "\n\n\n",
+        "\t\t",
+        " \n \n",
+        "a\r\nb\r\n\r\n",
+        "trailing  ",
+        "  leading",
+        "a" + " " * 37 + "b",
+    ),
+    "The capital of France is",
+    "I don't think we'll, or THEY'RE, 'tis can'T",
+    "In 1999, 12345 of 2000 cost $3.50 (or ½ of ٣٤), x=1e-10",
+    "cafés and cafe\u0301s, Ünï, ß, Ωμέγα, привет",
+    "日本語のテキスト、한국어 😀👩\u200d👩\u200d👧 \U0001d4d0",
+    "def f(x):\n    return x**2  # ok!!!\n\n\n\tprint(f'{x!r}')/\n",
+    "no\u00a0break\u2003em\u200bzero\ufeffmark \x00\x07\x7f",
+    "CamelCaseWords and HTTPServer's ▁literal▁mark",
+    "<|eot_id|>a <|eot_id|> b<|eot_id|><|eot_id|> <|eot_id",
+    "<turn|>\n<|turn>user\n <turn|> x <0x41> <|im_end|>y",
+]
+_rng = random.Random(0)
+TEXTS = AWKWARD + ["".join(_rng.choice(AWKWARD)[_rng.randrange(20) :][:9] for _ in range(6)) for _ in range(300)]
 GEMMA_SPECIAL = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>"]
 LLAMA_SPECIAL = ["<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>"]
 LLAMA_TEMPLATE = (

@@ -57,7 +57,7 @@ class Automaton:
         check_regex(regex)
         origin = tokens.origin_of(tokenizer)
         if vocab_size is None:
-            vocab_size = origin.vocab_size or max(origin.backend.get_vocab().values(), default=0) + 1
+            vocab_size = origin.vocab_size or max(origin.backend.compiled.get_vocab().values(), default=0) + 1
         vocab_size = whole("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
         known_stops = [token for token in origin.stop_ids if token < vocab_size]
         stops = _ids("stop_ids", known_stops if stop_ids is None else stop_ids, vocab_size)

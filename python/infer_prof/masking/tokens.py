@@ -11,6 +11,7 @@ import tokenizers
 from infer_prof.errors import InferProfError
 from infer_prof.model import Model
 from infer_prof.models import Source, resolve
+from infer_prof.models.tokenizer import Backend
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level tokenizers write a visible byte as itself, and number the others from U+0100.
@@ -31,7 +32,7 @@ class Vocabulary(NamedTuple):
 class Origin(NamedTuple):
     """A tokenizer, with what is known of the model that it belongs to."""
 
-    backend: tokenizers.Tokenizer
+    backend: Backend
     vocab_size: int | None
     stop_ids: Iterable[int]
     special_ids: Iterable[int]
@@ -42,10 +43,10 @@ def origin_of(tokenizer: Any) -> Origin:
         source = tokenizer._source if isinstance(tokenizer, Model) else resolve(tokenizer)
         return Origin(source.tokenizer.backend, source.vocab_size, source.stop_ids, ())
     if isinstance(tokenizer, tokenizers.Tokenizer):
-        return Origin(tokenizer, None, (), ())
+        return Origin(Backend(tokenizer), None, (), ())
     if isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
         eos = tokenizer.eos_token_id
-        return Origin(backend, None, () if eos is None else (eos,), tokenizer.all_special_ids)
+        return Origin(Backend(backend), None, () if eos is None else (eos,), tokenizer.all_special_ids)
     raise InferProfError(
         f"Can't read a vocabulary from a {type(tokenizer).__name__}. Give a loaded Model, a model's name or path, a "
         "fast tokenizer of transformers, or a tokenizers.Tokenizer."
@@ -53,12 +54,11 @@ def origin_of(tokenizer: Any) -> Origin:
 
 
 def read(origin: Origin, vocab_size: int, stop_ids: tuple[int, ...]) -> Vocabulary:
-    backend = origin.backend
-    steps = _decoder_steps(backend)
-    unknown = backend.token_to_id(getattr(backend.model, "unk_token", None) or "")
-    special = (index for index, token in backend.get_added_tokens_decoder().items() if token.special)
-    no_text = {unknown, *special, *origin.special_ids, *stop_ids}
-    texts = (None if index in no_text else backend.id_to_token(index) for index in range(vocab_size))
+    definition, compiled = origin.backend.definition, origin.backend.compiled
+    steps = _decoder_steps(definition)
+    unknown = compiled.token_to_id(getattr(definition.model, "unk_token", None) or "")
+    no_text = {unknown, *origin.backend.special_ids, *origin.special_ids, *stop_ids}
+    texts = (None if index in no_text else compiled.id_to_token(index) for index in range(vocab_size))
     pieces = [_decoded(text, steps) if text else b"" for text in texts]
     return Vocabulary(pieces, stop_ids, any(map(_strips_space, steps)))
 
@@ -71,8 +71,8 @@ def _flattened(step: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def _decoder_steps(backend: tokenizers.Tokenizer) -> list[dict[str, Any]]:
-    decoder: Any = backend.decoder
+def _decoder_steps(definition: tokenizers.Tokenizer) -> list[dict[str, Any]]:
+    decoder: Any = definition.decoder
     steps = [] if decoder is None else list(_flattened(json.loads(decoder.__getstate__())))
     names = "".join(f"{step['type']} " for step in steps)
     if not (steps and _STEPS.fullmatch(names) and all(map(_is_plain, steps))):

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 import tokenizers
-from tokenizers import decoders, models, normalizers
 
 from infer_prof.errors import ModelError
+from infer_prof.models.tokenizer import from_document
 
 _SPACE = "▁"
 # The search for merges is quadratic in a token's length. Gemma has under 2 million characters and 600,000 merges.
@@ -39,11 +39,18 @@ def scored_merges(tokens: Sequence[str], scores: Sequence[float], origin: str) -
 def character_level(
     vocab: dict[str, int], merges: list[tuple[str, str]], space_prefix: bool, unknown: str | None = None
 ) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, byte_fallback=True, unk_token=unknown, fuse_unk=True))
-    prefix = [normalizers.Prepend(_SPACE)] if space_prefix else []
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    strip = [decoders.Strip(" ", 1, 0)] if space_prefix else []
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    model = {"vocab": vocab, "merges": merges, "byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
+    prefix = [{"type": "Prepend", "prepend": _SPACE}] if space_prefix else []
+    strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if space_prefix else []
+    decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]
+    return from_document(
+        {
+            "model": {"type": "BPE", **model},
+            "normalizer": {"type": "Sequence", "normalizers": [*prefix, _replace(" ", _SPACE)]},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
     )
-    return backend
+
+
+def _replace(old: str, new: str) -> dict[str, object]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -3,14 +3,13 @@
 import importlib
 from pathlib import Path
 
-import tokenizers
 from tokenizers import AddedToken
 
 from infer_prof.errors import ModelError
 from infer_prof.models import bpe
 from infer_prof.models.damage import require_genuine
-from infer_prof.models.settings import Settings, read_text
-from infer_prof.models.tokenizer import NO_TEXT, Tokenizer, blaming
+from infer_prof.models.settings import Settings, read_json
+from infer_prof.models.tokenizer import NO_TEXT, Backend, Tokenizer, blaming, from_document
 
 FILES = ("tokenizer.json", "tokenizer.model")
 _MAX_SENTENCEPIECE_BYTES = 32 << 20
@@ -32,16 +31,14 @@ def build(path: Path, config: Settings, bos_id: int | None) -> Tokenizer:
     return Tokenizer(backend, own_bos_id if bos_id is None else bos_id, named)
 
 
-def _from_json(path: Path) -> tuple[tokenizers.Tokenizer, int | None]:
+def _from_json(path: Path) -> tuple[Backend, int | None]:
     """With the id that its post-processor puts before a text."""
-    backend = tokenizers.Tokenizer.from_str(read_text(path))
-    backend.no_truncation()
-    backend.no_padding()
-    plain, full = backend.encode("a", add_special_tokens=False).ids, backend.encode("a").ids
+    backend = Backend(from_document(read_json(path)))
+    plain, full = (backend.compiled.encode("a", add_special_tokens=adds).ids for adds in (False, True))
     return backend, full[0] if full[: len(plain)] != plain else None
 
 
-def _from_sentencepiece(path: Path, config: Settings) -> tuple[tokenizers.Tokenizer, int | None]:
+def _from_sentencepiece(path: Path, config: Settings) -> tuple[Backend, int | None]:
     require_genuine(path)
     try:
         schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
@@ -60,20 +57,23 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[tokenizers.Tokeni
     merges = bpe.scored_merges(tokens, [piece.score for piece in model.pieces], str(path))
     vocab = {token: index for index, token in enumerate(tokens)}
     prefix = config.flag("add_prefix_space", rules.add_dummy_prefix)
-    backend = bpe.character_level(vocab, merges, prefix, tokens[trainer.unk_id])
+    definition = bpe.character_level(vocab, merges, prefix, tokens[trainer.unk_id])
     # A token that is matched in normalised text would get the space prefix itself.
-    backend.add_tokens(
+    definition.add_tokens(
         [
             AddedToken(piece.piece, special=not is_text, normalized=is_text and not prefix)
             for piece in model.pieces
             if (is_text := piece.type == kinds.USER_DEFINED) or piece.type in (kinds.CONTROL, kinds.UNKNOWN)
         ]
     )
-    added = config.section("added_tokens_decoder")
+    added, ids = config.section("added_tokens_decoder"), {}
     for key in sorted(added.values, key=int):
         text, special = added.section(key).text("content"), added.section(key).flag("special")
         if int(key) >= len(tokens) or special:
-            backend.add_tokens([AddedToken(text, special=special, normalized=False)])
-            if backend.token_to_id(text) != int(key):
-                raise added.damaged(f"the added token {text!r} can't have the id {key}")
+            definition.add_tokens([AddedToken(text, special=special, normalized=False)])
+            ids[int(key)] = text
+    backend = Backend(definition)
+    for index, text in ids.items():
+        if backend.compiled.token_to_id(text) != index:
+            raise added.damaged(f"the added token {text!r} can't have the id {index}")
     return backend, trainer.bos_id if config.flag("add_bos_token", True) and trainer.bos_id >= 0 else None

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
+from tokenizers import AddedToken
 
 from infer_prof.errors import ModelError
 from infer_prof.models import bpe
 from infer_prof.models.settings import Settings
-from infer_prof.models.tokenizer import NO_TEXT, Tokenizer
+from infer_prof.models.tokenizer import NO_TEXT, Backend, Tokenizer, from_document
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
@@ -83,13 +83,18 @@ def _listed_merges(keys: Settings, vocab: dict[str, int]) -> list[tuple[str, str
 
 
 def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Split) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(models.BPE(vocab, merges, ignore_merges=split.whole_words))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    cuts = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in split.patterns
+    ]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return from_document(
+        {
+            "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": split.whole_words},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, byte_level]},
+            "decoder": byte_level,
+        }
     )
-    backend.decoder = decoders.ByteLevel()
-    return backend
 
 
 def build(keys: Settings, bos: int | None) -> Tokenizer:
@@ -104,21 +109,21 @@ def build(keys: Settings, bos: int | None) -> Tokenizer:
     vocab = {token: index for index, token in enumerate(tokens)}
     warnings = []
     if kind == "gpt2":
-        backend = _byte_level(vocab, _listed_merges(keys, vocab), _SPLITS[split_name])
+        definition = _byte_level(vocab, _listed_merges(keys, vocab), _SPLITS[split_name])
         if split_name == "default":
             warnings.append(
                 f"{keys.origin} does not say how to split text into words, so its token ids may differ from the "
                 "original model's. Convert it again with llama.cpp's converter if they must agree."
             )
     elif kind == "gemma4":
-        backend = bpe.character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
+        definition = bpe.character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
     else:
         merges = bpe.scored_merges(tokens, keys.array("scores", float, len(tokens)), keys.origin)
-        backend = bpe.character_level(vocab, merges, keys.flag("add_space_prefix", True))
+        definition = bpe.character_level(vocab, merges, keys.flag("add_space_prefix", True))
 
     types = keys.array("token_type", int, len(tokens)) if keys.has("token_type") else [1] * len(tokens)
     stops = stop_ids(keys)
-    backend.add_tokens(
+    definition.add_tokens(
         [
             AddedToken(token, special=token_type != _USER_DEFINED or index in stops, normalized=False)
             for index, (token, token_type) in enumerate(zip(tokens, types, strict=True))
@@ -126,6 +131,5 @@ def build(keys: Settings, bos: int | None) -> Tokenizer:
         ]
     )
     named = {name: keys.ids(f"{name}_id") for name in ("bos_token", "eos_token")}
-    return Tokenizer(
-        backend, bos, {name: tokens[ids[0]] for name, ids in named.items() if ids and ids[0] < len(tokens)}, warnings
-    )
+    texts = {name: tokens[ids[0]] for name, ids in named.items() if ids and ids[0] < len(tokens)}
+    return Tokenizer(Backend(definition), bos, texts, warnings)

@@ -1,9 +1,11 @@
 """Text to ids and back."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -25,6 +27,11 @@ def blaming(subject: str) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, InferProfError | MemoryError | KeyboardInterrupt | SystemExit):
             raise
+        if isinstance(error, AttributeError):
+            raise InferProfError(
+                f"infer-prof does not work with tokenizers {tokenizers.__version__} ({error}). "
+                "Install infer-prof again, which brings a version that it works with."
+            ) from error
         raise ModelError(f"{subject} ({error}). Download the model again.") from error
 
 
@@ -38,9 +45,30 @@ def _require_room(text_bytes: int) -> None:
             )
 
 
+class Backend:
+    """A tokenizer of the library, ready to run. From tokenizers 1.0 on, that is another object than its definition."""
+
+    def __init__(self, definition: tokenizers.Tokenizer) -> None:
+        self.definition = definition
+        self.compiled: tokenizers.Tokenizer = definition.compile() if hasattr(definition, "compile") else definition
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        compiled = self.compiled
+        added = compiled.added_tokens if hasattr(compiled, "added_tokens") else compiled.get_added_tokens_decoder()
+        return frozenset(index for index, token in added.items() if token.special)
+
+
+def from_document(document: dict[str, Any]) -> tokenizers.Tokenizer:
+    """From the contents of a `tokenizer.json`, which every version reads alike. It never cuts or pads a text."""
+    blank = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor", "decoder"))
+    whole = {"version": "1.0", "added_tokens": [], **blank, **document, "truncation": None, "padding": None}
+    return tokenizers.Tokenizer.from_str(json.dumps(whole))
+
+
 @dataclass(frozen=True)
 class Tokenizer:
-    backend: tokenizers.Tokenizer
+    backend: Backend
     bos_id: int | None
     """The id that every prompt must start with, if the model wants one."""
     named_tokens: dict[str, str]
@@ -49,11 +77,11 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
-        return int(self.backend.get_vocab_size())
+        return int(self.backend.compiled.get_vocab_size())
 
-    @cached_property
+    @property
     def special_ids(self) -> frozenset[int]:
-        return frozenset(index for index, token in self.backend.get_added_tokens_decoder().items() if token.special)
+        return self.backend.special_ids
 
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -63,11 +91,11 @@ class Tokenizer:
         except UnicodeError as error:
             raise InferProfError(f"The text is not valid Unicode ({error}). Convert it to UTF-8.") from error
         with blaming("The model's tokenizer failed"):
-            ids: list[int] = self.backend.encode(text, add_special_tokens=False).ids
+            ids: list[int] = self.backend.compiled.encode(text, add_special_tokens=False).ids
         if bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             return [self.bos_id, *ids]
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         with blaming("The model's tokenizer failed"):
-            return str(self.backend.decode(list(ids), skip_special_tokens=skip_special))
+            return str(self.backend.compiled.decode(list(ids), skip_special_tokens=skip_special))

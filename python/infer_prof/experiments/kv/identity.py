@@ -36,7 +36,8 @@ def model_hashes(source: Source, setup: Setup) -> dict[str, str]:
 
 def tokenizer_hash(source: Source) -> str:
     tokenizer = source.tokenizer
-    return digest([tokenizer.backend.to_str(), tokenizer.bos_id, source.chat_template, sorted(source.stop_ids)])
+    definition = tokenizer.backend.definition.to_str()
+    return digest([definition, tokenizer.bos_id, source.chat_template, sorted(source.stop_ids)])
 
 
 def fingerprints(cache: Cache) -> list[KvFingerprint]:

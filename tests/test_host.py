@@ -49,3 +49,26 @@ def test_a_memory_limit_counts_but_the_page_cache_does_not(write):
     write({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": 5000})
     write({"sys/fs/cgroup/memory.stat": "anon 1000\nfile 3900"})
     assert host.available_memory_bytes() == 4000
+
+
+def capacities(*by_core):
+    return {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": capacity for n, capacity in enumerate(by_core)}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "files", "threads", "performance_cores"),
+    [
+        pytest.param(range(12), {"sys/devices/cpu_atom/cpus": "4-10,11"}, 4, 4, id="Intel 4+8"),
+        pytest.param(range(10), {"sys/devices/cpu_atom/cpus": "2-9"}, 10, 2, id="Intel 2+8"),
+        pytest.param(range(4, 8), {"sys/devices/cpu_atom/cpus": "4-11"}, 4, 4, id="pinned to efficiency cores"),
+        pytest.param(range(8), capacities(*[414] * 4, *[1024] * 4), 4, 4, id="Arm 4+4"),
+        pytest.param(range(8), capacities(*[280] * 3, *[850] * 4, 1024), 5, 5, id="Arm 1+4+3"),
+        pytest.param(range(8), capacities(*[1000] * 6, 1024, 1024), 8, 8, id="two favoured cores"),
+    ],
+)
+def test_efficiency_cores_go_unused_beside_enough_others(
+    cpus, files, threads, performance_cores, write, monkeypatch
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus))
+    write({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": n for n in range(12)} | files)
+    assert (host.default_threads(), host.performance_cores()) == (threads, performance_cores)

@@ -5,6 +5,7 @@ import sys
 import infer_prof
 import psutil
 import pytest
+from infer_prof import host
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from support import runtimes, tiny
 from support.peers import require
@@ -153,3 +154,11 @@ def test_a_missing_library_names_the_extra(tiny_llama_gguf, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     with pytest.raises(Unavailable, match=r"infer-prof\[llama-cpp\]"), driven("llama.cpp", tiny_llama_gguf):
         pass
+
+
+def test_it_takes_the_performance_cores_unless_threads_are_given(tiny_llama_gguf, monkeypatch):
+    monkeypatch.setattr(host, "performance_cores", lambda: 1)
+    for is_given, used in [(False, 1), (True, 2)]:
+        with driven("llama.cpp", tiny_llama_gguf, threads=2, threads_given=is_given) as driver:
+            driver.run()
+            assert driver.facts.threads == used

@@ -180,6 +180,13 @@ class TestFakeServer:
         server.tags = [{"name": "g", "details": {"family": "gemma4"}}]
         assert find_gemma()[1] == "g"
 
+    def test_it_keeps_its_own_threads_unless_some_are_given(self, server):
+        with driven("ollama", "m", threads=3, threads_given=False) as driver:
+            driver.run()
+            assert driver.facts.threads is None
+        asked = [body["options"] for _, body, _ in server.requests if body and "options" in body]
+        assert asked and not any("num_thread" in options for options in asked)
+
     def test_settings_reach_every_request_alike(self, server):
         with driven("ollama:gpu_layers=7,batch_size=64", "m", p=3000, threads=3) as driver:
             del server.requests[:]

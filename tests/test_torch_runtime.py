@@ -236,3 +236,10 @@ def test_compiled_gemma4_gives_the_greedy_tokens_in_a_sweep(tiny_gemma4):
             assert driver.runtime._generator.generate(prompts)[1] == [runtimes.greedy(tiny.reference("gemma4"), ids, 8)]
             assert driver.facts.compile_s > 0
         assert not driver.runtime.has_laps
+
+
+def test_it_keeps_its_own_threads_unless_some_are_given(tiny_llama, torch):
+    own = torch.get_num_threads()
+    for is_given, used in [(False, own), (True, own + 1)]:
+        with driven(CPU, tiny_llama, threads=own + 1, threads_given=is_given) as driver:
+            assert driver.facts.threads == used

@@ -1,6 +1,8 @@
 """What this process may use of the machine: CPUs, memory and the kernel set."""
 
 import os
+import platform
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,10 @@ import psutil
 from infer_prof.errors import InferProfError
 
 _ROOT = Path("/")
+_CPUS = "sys/devices/system/cpu"
+_EFFICIENCY_CAPACITY = 0.6
+# So many draw most of a laptop's bandwidth, and an efficiency core then only makes each job of a step end later.
+_ENOUGH_PERFORMANCE_CORES = 4
 
 
 def read_or_empty(path: Path) -> str:
@@ -47,15 +53,50 @@ def cpu_quota() -> float | None:
     return min(quotas, default=None)
 
 
+def sysctl(name: str) -> str:
+    """Empty where the system is not macOS."""
+    if platform.system() != "Darwin":
+        return ""
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def _efficiency_cpus(cpus: list[int]) -> set[int]:
+    """Linux lists Intel's, and gives Arm's a capacity far below that of the fastest core."""
+    listed = (run.split("-") for run in read_or_empty(_ROOT / "sys/devices/cpu_atom/cpus").split(",") if run)
+    capacities = {cpu: int(read_or_empty(_ROOT / _CPUS / f"cpu{cpu}/cpu_capacity") or 0) for cpu in cpus}
+    least = _EFFICIENCY_CAPACITY * max(capacities.values())
+    return {cpu for ends in listed for cpu in range(int(ends[0]), int(ends[-1]) + 1)} | {
+        cpu for cpu, capacity in capacities.items() if capacity < least
+    }
+
+
+def _cores() -> tuple[int, int]:
+    """The physical cores that this process may run on, and the performance cores among them."""
+    cpus = usable_cpus()
+    cores = {cpu: read_or_empty(_ROOT / _CPUS / f"cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
+    if "" in cores.values():
+        count = min(psutil.cpu_count(logical=False) or len(cpus), len(cpus))
+        return count, int(sysctl("hw.perflevel0.physicalcpu") or count)
+    return len(set(cores.values())), len({cores[cpu] for cpu in cores.keys() - _efficiency_cpus(cpus)})
+
+
+def _within_quota(threads: int) -> int:
+    return max(1, int(min(threads, cpu_quota() or threads)))
+
+
+def performance_cores() -> int:
+    """Those that this process can keep busy. If it has efficiency cores alone, they count."""
+    cores, fast = _cores()
+    return _within_quota(fast or cores)
+
+
 def default_threads() -> int:
-    """One thread for each physical core that this process can keep busy.
+    """One thread for each physical core that this process can keep busy, without efficiency cores if others abound.
 
     Siblings of a core share its SIMD units, and threads beyond a quota are stopped while the others wait for them.
     """
-    cpus = usable_cpus()
-    cores = {read_or_empty(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus}
-    physical = (psutil.cpu_count(logical=False) or len(cpus)) if "" in cores else len(cores)
-    return max(1, int(min(physical, len(cpus), cpu_quota() or physical)))
+    cores, fast = _cores()
+    return _within_quota(fast if fast >= _ENOUGH_PERFORMANCE_CORES else cores)
 
 
 def available_memory_bytes() -> int:

@@ -137,6 +137,8 @@ class Scripted(Runtime):
         if script.fault == "abort":
             print("assertion failed in kernel.c", file=sys.stderr, flush=True)
             os.abort()
+        if script.fault == "illegal":
+            os.kill(os.getpid(), signal.SIGILL)
         if script.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if script.fault == "exit":

@@ -40,7 +40,7 @@ def keep_inputs(args: argparse.Namespace, *inputs: str) -> None:
 
 
 def add_threads(parser: argparse._ActionsContainer, *, sweeps: bool = False) -> None:
-    text = "threads (default: the physical cores that this process may use)"
+    text = "threads (default: the physical cores that this process may use; a peer keeps its own default)"
     parser.add_argument("-t", "--threads", type=whole_numbers if sweeps else int, metavar="N", help=text)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from infer_prof.experiments import record
 from infer_prof.render.text import counted, percent, size
-from infer_prof.reports import names
+from infer_prof.reports import floors, names
 from infer_prof.reports.metrics import PHASE_METRICS
 from infer_prof.reports.schema import ReportData, Run
 
@@ -40,7 +40,7 @@ def of_threads(data: ReportData, counts: Iterable[int]) -> None:
 def of_runs(data: ReportData) -> None:
     """Needs the report summarised."""
     runs = data["runs"]
-    of_threads(data, (run["settings"]["threads"] for run in runs))
+    of_threads(data, map(floors.threads_of, runs))
     fewest = min((len(run["repeats"]) for run in runs if run["repeats"]), default=_ENOUGH_REPEATS)
     if fewest < _ENOUGH_REPEATS:
         message = f"The figures rest on {counted(fewest, 'repeat')}, too few to show noise. Use --repeat 5 or more."

@@ -85,10 +85,10 @@ def measure(data: ReportData, progress: record.Progress) -> None:
     for run in data["runs"]:
         for phase in (run["phases"] or {}).values():
             if phase["working_set_bytes"] and run["settings"]["device"] == "cpu":
-                working_sets.setdefault(run["settings"]["threads"], []).append(phase["working_set_bytes"])
+                working_sets.setdefault(floors.threads_of(run), []).append(phase["working_set_bytes"])
     # To predict what the idle cores would give.
     is_profiled = any(run["phases"] and run["runtime"] == "native" for run in data["runs"])
-    if is_profiled and (most := findings.most_threads(machine)) > (used := max(working_sets)):
+    if is_profiled and (most := findings.most_threads(data)) > (used := max(working_sets)):
         working_sets[most] = working_sets[used]
 
     def probe_all() -> list[str]:

@@ -6,7 +6,7 @@ from infer_prof.experiments import forecasts, retest
 from infer_prof.render.text import duration, percent, size
 from infer_prof.reports import breakdown, comparison, floors, names, stats
 from infer_prof.reports.metrics import PHASE_METRICS
-from infer_prof.reports.schema import Finding, Forecast, Machine, ReportData
+from infer_prof.reports.schema import Finding, Forecast, ReportData
 
 VERSION = 2
 """Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""
@@ -36,10 +36,11 @@ def add(data: ReportData) -> None:
     data["findings_version"] = VERSION
 
 
-def most_threads(machine: Machine) -> int:
-    """One for each core that the process can keep busy."""
-    cpus = machine["usable_cpus"]
-    return max(1, int(min(machine["cores"] or cpus, cpus, machine["cpu_quota"] or cpus)))
+def most_threads(data: ReportData) -> int:
+    """The default, which leaves out cores that would slow a step. If the report lacks it, all that can be kept busy."""
+    machine, cpus = data["machine"], data["machine"]["usable_cpus"]
+    cores = max(1, int(min(machine["cores"] or cpus, cpus, machine["cpu_quota"] or cpus)))
+    return int(data["settings"].get("default_threads", cores))
 
 
 def _speedup(finding: Finding) -> float:
@@ -111,7 +112,7 @@ class _Subject:
 
     def threads(self) -> Iterator[Finding]:
         machine, count = self._data["machine"], self._run["settings"]["threads"]
-        most = most_threads(machine)
+        most = most_threads(self._data)
         if count < most and self._ceilings and (ceilings := floors.ceilings_at(machine, most)):
             after_s = {
                 name: forecasts.with_threads(each, ceilings, most / count) for name, each in self._phases.items()

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -28,16 +27,10 @@ def describe(threads: int) -> Machine:
     }
 
 
-def _sysctl(name: str) -> str:
-    if platform.system() != "Darwin":
-        return ""
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
-
-
 def _cpu_name() -> str:
     if match := re.search(r"^model name\s*:\s*(.+)", host.read_or_empty(Path("/proc/cpuinfo")), re.MULTILINE):
         return match[1]
-    return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+    return host.sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
 
 
 def _cache_bytes() -> dict[str, int]:
@@ -48,6 +41,6 @@ def _cache_bytes() -> dict[str, int]:
         if size and host.read_or_empty(cache / "type") != "Instruction":
             sizes[f"L{host.read_or_empty(cache / 'level')}"] = int(size[1]) * _SIZE_UNITS[size[2]]
     for level, name in (("L1", "hw.perflevel0.l1dcachesize"), ("L2", "hw.perflevel0.l2cachesize")):
-        if (text := _sysctl(name)).isdigit():
+        if (text := host.sysctl(name)).isdigit():
             sizes[level] = int(text)
     return sizes

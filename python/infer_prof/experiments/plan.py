@@ -83,6 +83,8 @@ class Plan:
             "weights": self.setup.weights,
             "random_weights": self.setup.random_weights,
             "seed": self.setup.seed,
+            "threads_given": self.setup.threads_given,
+            "default_threads": host.default_threads(),
         }
 
 
@@ -138,7 +140,7 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
 
     threads = axis("threads", model.threads if isinstance(model, Model) else host.default_threads())
     new_tokens, depths = axis("new_tokens", defaults.NEW_TOKENS), axis("depth", 0)
-    setup = setup_of(model, settings, threads[0])
+    setup = replace(setup_of(model, settings, threads[0]), threads_given=settings.get("threads") is not None)
     specs = _labelled(kv_specs.with_policies(specs or [registry.parse("native")], settings.get("kv")))
     source = _source(model, specs)
     info = describe(source, setup.random_weights) if source else None

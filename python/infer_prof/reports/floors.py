@@ -9,9 +9,14 @@ def ceilings_at(machine: Machine, threads: int | None) -> Ceilings | None:
     return next((ceilings for ceilings in machine["ceilings"] if ceilings["threads"] == threads), None)
 
 
+def threads_of(run: Run) -> int:
+    """A peer that keeps its own default may use other threads than the workload's."""
+    return int(run["settings"].get("threads_used") or run["settings"]["threads"])
+
+
 def ceilings_for(machine: Machine, run: Run) -> Ceilings | None:
     """They are the CPU's, so they say nothing of a run that is even partly elsewhere."""
-    return ceilings_at(machine, run["settings"]["threads"]) if run["settings"].get("device") == "cpu" else None
+    return ceilings_at(machine, threads_of(run)) if run["settings"].get("device") == "cpu" else None
 
 
 def read_bytes_s(ceilings: Ceilings, working_set_bytes: int) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from infer_prof import host
 from infer_prof.errors import InferProfError
 from infer_prof.models import resolve
 from infer_prof.runtimes import prompts
@@ -116,6 +117,10 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
         self._drop_contexts()
         self._workload = workload
 
+    def _threads(self, asked: Workload | Setup) -> int:
+        """The library has no default worth the name, and llama.cpp's own tools take the performance cores."""
+        return asked.threads if self.setup.threads_given else host.performance_cores()
+
     def _new_context(self, workload: Workload, instrumented: bool) -> Context:
         from infer_prof.runtimes.llama_cpp_context import Context
 
@@ -125,7 +130,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
         parameters.n_seq_max = workload.batch
         parameters.n_ubatch = self.options.batch_size
         parameters.n_batch = max(parameters.n_batch, self.options.batch_size)
-        parameters.n_threads = parameters.n_threads_batch = workload.threads
+        parameters.n_threads = parameters.n_threads_batch = self._threads(workload)
         parameters.flash_attn_type = _FLASH_ATTN[self.options.flash_attn]
         parameters.type_k = parameters.type_v = _KV_TYPES[self.options.kv_type]
         # As in llama.cpp's own tools: a sliding layer keeps its window and no more.
@@ -190,7 +195,6 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
         return "FLASH_ATTN_EXT" in ops, max(rows) < _PROBE_TOKENS if visible else None
 
     def facts(self) -> Facts:
-        threads = self._workload.threads if self._workload else self.setup.threads
         # The head counts as one more layer.
         layers = self._api.llama_model_n_layer(self._model) + 1
         gpu_layers = min(self.options.gpu_layers % (1 << 31), layers) if self._gpus else 0
@@ -198,7 +202,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
             version=self._api.__version__,
             device="cpu" if not gpu_layers else "gpu" if gpu_layers == layers else "cpu+gpu",
             weights=self._weights(),
-            threads=threads,
+            threads=self._threads(self._workload or self.setup),
             kv_type=self.options.kv_type,
             skips_shared_layers=self._skips_shared_layers,
             libraries={"llama-cpp-python": self._api.__version__, "llama.cpp": self._api.llama_version().decode()},

@@ -127,7 +127,8 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         self._weights = shown.get("details", {}).get("quantization_level", "").lower() or None
         if options.model is None:
             require_stored_weights(self.name, setup, self._weights)
-        self._threads, self._context_tokens = setup.threads, _CONTEXT_STEP
+        self._threads = setup.threads if setup.threads_given else None
+        self._context_tokens = _CONTEXT_STEP
         self._loaded_by_us = False
         self._running: replies.OllamaModel = {"name": self._tag}
 
@@ -151,7 +152,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
 
     def prepare(self, workload: Workload) -> None:
         self.check(workload)
-        self._threads = workload.threads
+        self._threads = workload.threads if self.setup.threads_given else None
         # The count of a text is only known afterwards, so leave room.
         self._context_tokens = -(-workload.context_tokens * 5 // 4 // _CONTEXT_STEP) * _CONTEXT_STEP
         self.calibrate()

@@ -39,6 +39,8 @@ class Setup:
     random_weights: bool = False
     seed: int = 0
     """For random weights."""
+    threads_given: bool = True
+    """Whether the user chose the thread counts. If not, they are the native engine's, and a peer keeps its own."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ class TorchRuntime(Runtime[TorchOptions]):
         if not _loaded:
             TorchRuntime._callers_threads = torch.get_num_threads()
         _loaded.add(self)
-        torch.set_num_threads(self.setup.threads)
+        if self.setup.threads_given:
+            torch.set_num_threads(self.setup.threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device.index or 0)
             self._sampler = nvml.Sampler(str(torch.cuda.get_device_properties(self._device).uuid))
@@ -108,7 +109,8 @@ class TorchRuntime(Runtime[TorchOptions]):
 
         if workload.depth and not self.options.use_cache:
             raise Unavailable("A depth is a filled cache, and use_cache is off. Give a longer -p instead of -d.")
-        torch.set_num_threads(workload.threads)
+        if self.setup.threads_given:
+            torch.set_num_threads(workload.threads)
         self._generator = self._new_generator(self.model, self.options, workload)
 
     def run(self, request: Request) -> Sample:

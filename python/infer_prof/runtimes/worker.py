@@ -23,6 +23,20 @@ from infer_prof.runtimes.station import LESS_MEMORY, Failure, Station
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as worker; worker.serve()"
 _LOG_TAIL_BYTES = 2000
 _PR_SET_PDEATHSIG = 1
+_WINDOWS_SIGNALS = {0xC000001D: "SIGILL", 0xC0000005: "SIGSEGV"}
+_LIKELY_CAUSES = {
+    "SIGKILL": f", which usually means that memory ran out. {LESS_MEMORY}",
+    "SIGILL": (
+        ", an instruction that this CPU refuses. The runtime's library was probably built for another CPU, or is "
+        "llama.cpp built by GCC 12 on a CPU with AMX. Build it again here, as docs/install.md says."
+    ),
+    "SIGSEGV": ", a bad memory access. That is probably a fault in the runtime's library. Update or rebuild it.",
+    "SIGBUS": ", which usually means that a mapped file was cut short or its disk is gone. Check the model's file.",
+    "SIGABRT": ", which usually means that a check or an allocation failed in the runtime's library.",
+    "SIGFPE": ", probably a division by zero in the runtime's library. Check the sizes in the model's config.",
+    "SIGXCPU": ": it used up its CPU time. Raise `ulimit -t`.",
+    "SIGTERM": ", which another program sent, such as a job scheduler or a watchdog for memory.",
+}
 
 
 class Worker:
@@ -97,12 +111,16 @@ class Worker:
             self._process.wait(5)
         self._kill()
         status = self._process.wait()
-        if status == -9:
-            return f"Its process was killed, which usually means that memory ran out. {LESS_MEMORY}"
         self._log.seek(max(log_start, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
-        how = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        return f"Its process {how}." + (f" Its last output: {' | '.join(lines[-3:])[-400:]}" if lines else "")
+        return _explained(status) + (f" Its last output: {' | '.join(lines[-3:])[-400:]}" if lines else "")
+
+
+def _explained(status: int) -> str:
+    name = _WINDOWS_SIGNALS.get(status) or next((each.name for each in signal.Signals if each == -status), None)
+    if name is None:
+        return f"Its process died of signal {-status}." if status < 0 else f"Its process exited with status {status}."
+    return f"Its process died of {name}{_LIKELY_CAUSES.get(name, '.')}"
 
 
 def _send(pipe: IO[bytes], message: object) -> None:

@@ -48,7 +48,7 @@ fn load(recipe: &str) -> (Model, Workspace) {
     let space = Workspace::new(isa, std::thread::available_parallelism().map_or(1, usize::from)).unwrap();
     let source =
         Source { origin: Origin::Random { dtype: DType::BF16, seed: 0 }, recipe: Recipe::from_name(recipe).ok() };
-    (Model::load(&e2b_shapes(), source, &space.cpu.pool, &mut |_| Ok(())).unwrap(), space)
+    (Model::load(&e2b_shapes(), source, &space.cpu, &mut |_| Ok(())).unwrap(), space)
 }
 
 /// The time that `component` takes in a prefill, or in a decode step of `decoder`.

@@ -83,14 +83,14 @@ def test_a_figure_above_its_ceiling_is_probed_again_and_flagged_but_not_clamped(
 
 def test_a_better_second_probe_raises_the_ceiling(probes, monkeypatch):
     peaks = iter([40e9, 100e9])
-    monkeypatch.setattr(_core, "peak_flops", lambda *_: {"f32": [next(peaks)]})
+    monkeypatch.setattr(_core, "peak_flops", lambda *_: {"f32": ("FMA", [next(peaks)])})
     report = profile((0, "ffn_down", 0.5, 40 * GB, 1000, 0, "f32"))
     assert (rows(report)["ffn_down"]["efficiency"], codes(report)) == (pytest.approx(0.8), set())
 
 
 @pytest.mark.parametrize("gets_the_cpu", [True, False])
 def test_a_probe_that_had_to_wait_for_the_cpu_is_flagged(probes, monkeypatch, gets_the_cpu):
-    monkeypatch.setattr(_core, "peak_flops", lambda *_: time.sleep(0.1) or {"f32": [1e9]})
+    monkeypatch.setattr(_core, "peak_flops", lambda *_: time.sleep(0.1) or {"f32": ("FMA", [1e9])})
     if gets_the_cpu:
         monkeypatch.setattr(time, "process_time", time.perf_counter)
     assert bool(message(infer_prof.machine(threads=1), "busy_machine")) != gets_the_cpu

@@ -66,9 +66,7 @@ def capacities(*by_core):
         pytest.param(range(8), capacities(*[1000] * 6, 1024, 1024), 8, 8, id="two favoured cores"),
     ],
 )
-def test_efficiency_cores_go_unused_beside_enough_others(
-    cpus, files, threads, performance_cores, write, monkeypatch
-):
+def test_efficiency_cores_go_unused_beside_enough_others(cpus, files, threads, performance_cores, write, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus))
     write({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": n for n in range(12)} | files)
     assert (host.default_threads(), host.performance_cores()) == (threads, performance_cores)

@@ -69,7 +69,7 @@ def test_half_precision_files(name, dtype, isa, tiny_folder):
     model = infer_prof.load(tiny_folder(name, dtype), threads=1)
     assert set(model._engine.weight_types) == {"BF16" if dtype == "bfloat16" else "F16"}
     errors = row_errors(all_logits(model, tiny.prompt(150)), expected(name)[:150])
-    if isa == "avx512" and dtype == "bfloat16":
+    if dtype == "bfloat16" and model._engine.kernels["BF16"]["prefill"][1] == "bf16":
         # A rounding this coarse does tip some ties between experts.
         assert (np.median(errors) if "moe" in name else errors.max()) < BF16_TOLERANCE
     else:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float32]
 _Ints: TypeAlias = NDArray[np.int64]
 _Search: TypeAlias = Literal["plain", "simd", "index"]
-_Kind: TypeAlias = Literal["f32", "bf16", "int8", "int6"]
+_Kind: TypeAlias = Literal["f32", "f16", "bf16", "int8", "int6"]
 
 VERSION: str
 COMMIT: str | None
@@ -121,7 +121,7 @@ class Engine:
     def planned_bytes(
         spec: str, checkpoint: Checkpoint | None, *, weights: str | None = None, random_type: str = "bf16"
     ) -> int:
-        """The memory that loading would take. Checks every tensor's presence, type and shape, and reads no weights."""
+        """The most memory that loading would take. Checks every tensor's presence, type and shape, and reads none."""
     @property
     def isa(self) -> str: ...
     threads: int
@@ -131,6 +131,9 @@ class Engine:
     @property
     def weight_types(self) -> dict[str, int]:
         """Bytes of matrices by type, such as {"Q4_K": ..., "Q6_K": ...}."""
+    @property
+    def kernels(self) -> dict[str, dict[str, tuple[str, str]]]:
+        """By type, and by "prefill" and "decode": the kernel, and the precision of its input (f32, bf16 or int8)."""
     @property
     def fused(self) -> dict[str, str]:
         """Component -> the component that it is timed in."""
@@ -213,7 +216,7 @@ class Decoder:
     @property
     def draft_counts(self) -> DraftCounts: ...
     def logits(self) -> _Floats:
-        """The logits [batch, vocab] that the last tokens were picked from."""
+        """The logits [batch, vocab] that the last tokens were picked from. It computes any that a step skipped."""
     def take_laps(self) -> list[list[Lap]]:
         """One list for each call recorded since the last `take_laps`. A (layer, component) can occur many times."""
     @property
@@ -301,11 +304,14 @@ def write_bandwidth(working_set_bytes: int, repeat: int) -> list[float]:
 def kernel_sets() -> list[str]:
     """The kernel sets that this CPU can run, best first."""
 
-def read_bandwidth(threads: int, working_set_bytes: int, repeat: int, isa: str | None = None) -> list[float]:
+def read_bandwidth(threads: int, working_set_bytes: int, repeat: int) -> list[float]:
     """Bytes a second, `repeat` samples, while all threads together read that many bytes over and over."""
 
-def peak_flops(threads: int, repeat: int, isa: str | None = None) -> dict[_Kind, list[float]]:
-    """Operations a second, `repeat` samples for each instruction kind that the kernel set uses."""
+def memory_bandwidth(threads: int, buffer_bytes: int, repeat: int) -> list[float]:
+    """The same for reading them once, just after they were evicted from every cache."""
+
+def peak_flops(threads: int, repeat: int) -> dict[_Kind, tuple[str, list[float]]]:
+    """For each number format, the CPU's best instruction and `repeat` samples of its operations a second."""
 
 def lap_seconds() -> float:
     """The measured cost of recording one lap."""

@@ -12,15 +12,16 @@ def probes(monkeypatch):
     """The thread count of each arithmetic probe. A real machine can't be made to have round ceilings."""
     calls = []
 
-    def read_bandwidth(threads, size_bytes, repeat, isa):
+    def read_bandwidth(threads, size_bytes, repeat):
         best = L1 if size_bytes < 1 << 20 else L3 if size_bytes < 32 << 20 else MEMORY
         return [threads * best * share for share in (0.5, 1.0, 0.9)]
 
-    def peak_flops(threads, repeat, isa):
+    def peak_flops(threads, repeat):
         calls.append(threads)
-        return {"f32": [threads * 80e9, threads * 100e9], "int8": [threads * 400e9]}
+        return {"f32": ("FMA", [threads * 80e9, threads * 100e9]), "int8": ("VNNI", [threads * 400e9])}
 
     monkeypatch.setattr(_core, "read_bandwidth", read_bandwidth)
+    monkeypatch.setattr(_core, "memory_bandwidth", read_bandwidth)
     monkeypatch.setattr(_core, "peak_flops", peak_flops)
     ceilings.forget()
     yield calls

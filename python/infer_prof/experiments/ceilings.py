@@ -17,6 +17,8 @@ _READ_SAMPLES = 5
 _PEAK_SAMPLES = 12
 # Half of the smallest L1 and L2 in use today, for each thread.
 _CACHE_SETS_BYTES = (16 << 10, 256 << 10)
+_LEAST_MEMORY_SET_BYTES = 512 << 20
+_MEMORY_BYTES_A_THREAD = 64 << 20
 _REUSE_S = 120
 
 
@@ -26,15 +28,19 @@ def _period() -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _read_samples(threads: int, size_bytes: int, isa: str, period: int) -> list[float]:
-    return _core.read_bandwidth(threads, size_bytes, _READ_SAMPLES, isa)
+def _read_samples(threads: int, size_bytes: int, is_memory: bool, period: int) -> list[float]:
+    if is_memory:
+        # Its lines are evicted before each reading, so the buffer need only be large enough to time.
+        buffer_bytes = max(_LEAST_MEMORY_SET_BYTES, threads * _MEMORY_BYTES_A_THREAD)
+        return _core.memory_bandwidth(threads, min(buffer_bytes, size_bytes), _READ_SAMPLES)
+    return _core.read_bandwidth(threads, size_bytes, _READ_SAMPLES)
 
 
 @functools.lru_cache(maxsize=256)
-def _peak_samples(threads: int, isa: str, period: int) -> tuple[dict[str, list[float]], float]:
+def _peak_samples(threads: int, period: int) -> tuple[dict[str, tuple[str, list[float]]], float]:
     """With the CPUs that the probe really had, which shows whether it had to share them."""
     wall_s, cpu_s = time.perf_counter(), time.process_time()
-    samples = _core.peak_flops(threads, _PEAK_SAMPLES, isa)
+    samples = _core.peak_flops(threads, _PEAK_SAMPLES)
     cpus = (time.process_time() - cpu_s) / (time.perf_counter() - wall_s)
     return {str(kind): rates for kind, rates in samples.items()}, cpus
 
@@ -45,9 +51,9 @@ def forget() -> None:
 
 
 def memory_set_bytes(machine: Machine, threads: int) -> int:
-    """Large enough that the caches hold little of it, also where each group of about four cores has its own L3."""
+    """The working set from which caches are taken not to help, also where each four cores have an L3 of their own."""
     cache_bytes = max(machine["cache_bytes"].values(), default=0) * -(-threads // 4)
-    wanted = min(max(512 << 20, 8 * cache_bytes), 4 << 30)
+    wanted = min(max(_LEAST_MEMORY_SET_BYTES, 8 * cache_bytes), 4 << 30)
     return min(wanted, _rounded(host.available_memory_bytes() // 2))
 
 
@@ -68,10 +74,12 @@ def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], pro
     largest = max(samples, default=0) or memory_set_bytes(machine, threads)
     sizes = {*caches, *(_rounded(size) for size in working_sets_bytes if size > caches[0])}
     for size in [*sorted(size for size in sizes if size < largest), largest]:
-        samples[size] = samples[size] + _read_samples(threads, size, machine["isa"], _period())
-    peaks, cpus = _peak_samples(threads, machine["isa"], _period())
+        samples[size] = samples[size] + _read_samples(threads, size, size == largest, _period())
+    peaks, cpus = _peak_samples(threads, _period())
     ceilings["probe_cpus"] = max(ceilings["probe_cpus"], cpus)
-    for kind, rates in peaks.items():
+    for kind, (instruction, rates) in peaks.items():
+        if max(rates) > max(ceilings["peak"].get(kind, [0.0])):
+            ceilings.setdefault("instructions", {})[kind] = instruction
         ceilings["peak"][kind] = ceilings["peak"].get(kind, []) + rates
     ceilings["read"] = [{"working_set_bytes": size, "samples": samples[size]} for size in sorted(samples)]
     if ceilings not in machine["ceilings"]:
@@ -102,8 +110,7 @@ def measure(data: ReportData, progress: record.Progress) -> None:
         if suspects := probe_all():
             message = (
                 f"Above the measured ceiling, also after a second probe: {', '.join(suspects)}. The data may have come "
-                "from a cache, or another runtime may use faster instructions than the probe. If other programs were "
-                "busy, close them and run again."
+                "from a cache that the probe had to share. If other programs were busy, close them and run again."
             )
             record.warn(data, "above_ceiling", message)
 

@@ -45,6 +45,8 @@ class _Native(NamedTuple):
     logits: NDArray[np.float32]
     weight_types: dict[str, int]
     isa: str
+    activations: set[str]
+    """The precisions that the products take their input in."""
 
 
 def check(
@@ -176,15 +178,14 @@ def _require_memory(source: Source, tokens: int) -> None:
 def _run(model: Model, ids: list[int], decoded: int) -> _Native:
     session, split = model._engine.session(), len(ids) - decoded
     states, logits = zip(*map(session.feed_states, [ids[:split], *([token] for token in ids[split:])]), strict=True)
-    return _Native(
-        np.concatenate(states, axis=1), np.concatenate(logits), model._engine.weight_types, model._engine.isa
-    )
+    engine = model._engine
+    activations = {precision for phases in engine.kernels.values() for _, precision in phases.values()}
+    return _Native(np.concatenate(states, axis=1), np.concatenate(logits), engine.weight_types, engine.isa, activations)
 
 
 def _tolerance(native: _Native, converted_to: str | None) -> float:
-    integer = any(name.startswith("Q") for name in native.weight_types)
-    bf16_activations = native.isa == "avx512" and "BF16" in native.weight_types
-    return max(_CONVERTED.get(converted_to or "", 0), _INT8 if integer else _BF16 if bf16_activations else _F16_CACHE)
+    by_precision = {"f32": _F16_CACHE, "bf16": _BF16, "int8": _INT8}
+    return max(_CONVERTED.get(converted_to or "", 0), *(by_precision[each] for each in native.activations))
 
 
 def _stage_error(errors: NDArray[np.float64], decoded: int, has_experts: bool) -> float | None:

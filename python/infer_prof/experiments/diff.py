@@ -28,7 +28,7 @@ _DOUBTS = ("noisy", "drift", "busy_machine", "oversubscribed", "page_faults", "s
 _MEMORY_TOLERANCE = 0.05
 _LAYERS_TO_OUTVOTE = 3
 # Settings whose difference another note tells of.
-_IMPLIED = ("prompt_tokens", "new_tokens", "threads", "model", "weight_bytes", "weight_types")
+_IMPLIED = ("prompt_tokens", "new_tokens", "threads", "model", "weight_bytes", "weight_types", "kernels")
 
 
 def diff(

@@ -1,5 +1,6 @@
 """The whole picture of one model: a profile, its parts alone, a prediction, and other runtimes beside it."""
 
+import gc
 import importlib.util
 import random
 import time
@@ -17,7 +18,7 @@ from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
 from infer_prof.models import E2B, resolve
 from infer_prof.reports import Report
-from infer_prof.reports.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction
+from infer_prof.reports.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction, ReportData
 from infer_prof.runtimes import ollama_runtime, registry, torch_runtime
 from infer_prof.runtimes.kv import specs as kv_specs
 from infer_prof.runtimes.protocol import RuntimeSpec, Unavailable, Workload
@@ -60,30 +61,36 @@ def gemma(
 
     data = timing.begin("gemma", planned)
     data["settings"]["prompt"], data["ollama"] = text, ollama
+    with timing.keeping_finished(data):
+        _measure(data, planned, model if isinstance(model, Model) else None, text, progress)
+        # A model that was loaded here is gone now, so its memory and that of the probes don't add up.
+        gc.collect()
+        ceilings.measure(data, progress)
+    return timing.finish(data)
+
+
+def _measure(data: ReportData, planned: plan.Plan, given: Model | None, text: str, progress: record.Progress) -> None:
     peak = PeakMemory()
-    loaded = model if isinstance(model, Model) else _load(planned, progress)
+    loaded = given or _load(planned, progress)
     ids, reason = _question_ids(loaded, text)
     for message in loaded._source.tokenizer.warnings if reason is None else ():
         record.warn(data, "tokenizer", message)
-    planned = replace(planned, specs=plan.with_loaded(planned.specs, loaded, is_cold=loaded is not model))
+    planned = replace(planned, specs=plan.with_loaded(planned.specs, loaded, is_cold=given is None))
     question = Question(text, _ANSWER_TOKENS)
     callers_threads, workload = loaded.threads, planned.workloads[0]
-    with timing.keeping_finished(data):
-        timing.collect(data, Harness(planned, progress, lambda spec: spec is planned.specs[0], question))
-        ours = data["runs"][0]
-        if ours["status"] != "ok":
-            raise InferProfError(ours["reason"])
-        try:
-            loaded.threads = workload.threads
-            progress("Timing each part alone")
-            data["parts"], data["kv_sharing"] = _parts(loaded, workload), _kv_sharing(loaded, workload)
-            progress("Predicting")
-            data["prediction"] = _predict(loaded, text, ids, reason, planned.repeat, natives[0].options.kv)
-        finally:
-            loaded.threads = callers_threads
-        ours["peak_memory_bytes"] = max(peak.read_bytes(), ours["peak_memory_bytes"] or 0)
-        ceilings.measure(data, progress)
-    return timing.finish(data)
+    timing.collect(data, Harness(planned, progress, lambda spec: spec is planned.specs[0], question))
+    ours = data["runs"][0]
+    if ours["status"] != "ok":
+        raise InferProfError(ours["reason"])
+    try:
+        loaded.threads = workload.threads
+        progress("Timing each part alone")
+        data["parts"], data["kv_sharing"] = _parts(loaded, workload), _kv_sharing(loaded, workload)
+        progress("Predicting")
+        data["prediction"] = _predict(loaded, text, ids, reason, planned.repeat, planned.specs[0].options.kv)
+    finally:
+        loaded.threads = callers_threads
+    ours["peak_memory_bytes"] = max(peak.read_bytes(), ours["peak_memory_bytes"] or 0)
 
 
 def _find_ollama() -> OllamaInfo:

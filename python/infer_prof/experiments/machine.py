@@ -10,7 +10,7 @@ _WORKING_SETS_BYTES = tuple(megabytes << 20 for megabytes in (2, 8, 32, 128))
 
 
 def machine(*, threads: int | Sequence[int] | None = None, progress: record.Progress | None = None) -> Report:
-    """Measures read bandwidth, from L1 to main memory, and the peak of each instruction kind."""
+    """Measures read bandwidth, from L1 to main memory, and the peak of each number format."""
     counts = plan.sweep("threads", host.default_threads() if threads is None else threads)
     data = record.begin("machine", {"threads": counts}, counts[0])
     ceilings.forget()

@@ -5,15 +5,10 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from infer_prof.render import overview, widgets
-from infer_prof.render.text import counted, joined, number, size
+from infer_prof.render.text import ABSENT, counted, joined, number, size
 from infer_prof.reports.schema import Machine, ReportData
 
-_KINDS = {
-    "f32": "32-bit multiply-adds",
-    "bf16": "bf16 dot products",
-    "int8": "integer dots on 8-bit codes",
-    "int6": "integer dots on codes of up to 6 bits",
-}
+_KINDS = {"int8": "8-bit integers", "int6": "integers of up to 6 bits"}
 
 
 def _caches(machine: Machine) -> str:
@@ -42,8 +37,9 @@ def page(data: ReportData) -> Iterator[RenderableType]:
             table.add_row(*cells, widgets.bar(best / fastest, 30), place)
         yield widgets.heading("Read bandwidth", detail)
         yield table
-        table = widgets.table("kind", ">best GFLOP/s", ">worst", "")
+        table = widgets.table("format", ">best GFLOP/s", ">worst", "best instruction", "")
         for kind, samples in ceilings["peak"].items():
-            table.add_row(kind, number(max(samples) / 1e9), number(min(samples) / 1e9), _KINDS.get(kind, ""))
+            rates = number(max(samples) / 1e9), number(min(samples) / 1e9)
+            table.add_row(kind, *rates, ceilings.get("instructions", {}).get(kind, ABSENT), _KINDS.get(kind, ""))
         yield widgets.heading("Peak arithmetic", detail)
         yield table

@@ -46,7 +46,9 @@ class Ceilings(TypedDict):
     read: list[Bandwidth]
     """By rising working set. The last is main memory."""
     peak: dict[str, list[float]]
-    """Instruction kind -> operations a second."""
+    """Number format -> operations a second, with the CPU's best instruction for it."""
+    instructions: NotRequired[dict[str, str]]
+    """Number format -> that instruction."""
     probe_cpus: float
     """CPU time / wall time during the best probe of `peak`. Well under `threads`, other programs were in its way."""
 
@@ -67,7 +69,7 @@ class Machine(TypedDict):
     cache_gb_s: NotRequired[float | None]
     f32_gflop_s: NotRequired[float | None]
     peak_gflop_s: NotRequired[dict[str, float]]
-    """By instruction kind."""
+    """By number format."""
 
 
 class Software(TypedDict):

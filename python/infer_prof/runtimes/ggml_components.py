@@ -31,7 +31,7 @@ _BY_ROLE = [
     )
 ]
 _BY_OP = {"ROPE": "rope", "SET_ROWS": "kv_cache", "FLASH_ATTN_EXT": "attention"}
-_KINDS = {"f32": "f32", "f16": "f32", "bf16": "bf16"}
+_KINDS = {"f32": "f32", "f16": "f16", "bf16": "bf16"}
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
 _MATMULS = {"MUL_MAT", "MUL_MAT_ID"}
 _NORMS = {"RMS_NORM", "NORM"}

@@ -141,7 +141,15 @@ class NativeRuntime(Runtime[NativeOptions]):
             kv_type="f16",
             skips_shared_layers=any(layer.kv_source is not None for layer in model._spec.layers) or None,
             fused=engine.fused,
-            settings={"isa": engine.isa, "weight_bytes": engine.weight_bytes, "weight_types": engine.weight_types},
+            settings={
+                "isa": engine.isa,
+                "weight_bytes": engine.weight_bytes,
+                "weight_types": engine.weight_types,
+                "kernels": {
+                    name: {phase: kernel for phase, (kernel, _) in phases.items()}
+                    for name, phases in engine.kernels.items()
+                },
+            },
             model=dict(model._facts()),
         )
 

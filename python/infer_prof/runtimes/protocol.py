@@ -87,7 +87,7 @@ class Lap(NamedTuple):
     """All bytes that must move, `activation_bytes` included."""
     activation_bytes: int | None = None
     kind: str | None = None
-    """The instruction kind whose peak bounds `flops`: a key of `_core.peak_flops`."""
+    """The number format whose peak bounds `flops`: a key of `_core.peak_flops`."""
 
 
 @dataclass

@@ -42,15 +42,11 @@ def _compiling_s() -> float:
     return torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
 
 
+_FORMATS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
 def _graph_count() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-
-
-def _instruction_kind(dtype: torch.dtype) -> str:
-    """A CPU without bf16 instructions widens to f32. The machine has no measured peak for AMX, so no floor is drawn."""
-    if dtype != torch.bfloat16:
-        return "f32"
-    return "amx" if torch.cpu._is_amx_tile_supported() else "bf16" if torch.cpu._is_avx512_bf16_supported() else "f32"
 
 
 @contextmanager
@@ -141,7 +137,7 @@ class Generator:
         arrivals_s = self._clock.read_s()
         laps: list[list[Lap]] | None = None
         if instrumented:
-            arrivals_s, laps = recorder.passes(arrivals_s, _instruction_kind(self._model.dtype))
+            arrivals_s, laps = recorder.passes(arrivals_s, _FORMATS.get(self._model.dtype, "f32"))
         sample = Sample(arrivals_s, length - depth, output.shape[1] - length, laps)
         if store is not None:
             sample.figures["kv_bytes"] = store.kv_bytes

@@ -222,7 +222,7 @@ class Recorder:
             yield kernels, "get_interface", lambda *args: self._timed(find(*args), "attention", count=_attention_work)
 
     def passes(self, stamps_s: list[float], kind: str) -> tuple[list[float], list[list[Lap]]]:
-        """When each pass ended, and its laps. `kind` is that of the matrices' instructions."""
+        """When each pass ended, and its laps. `kind` is the matrices' number format."""
         arrivals_s: list[float] = []
         passes: list[list[Lap]] = [[]]
         for mark, start_s, end_s in zip(self._marks, stamps_s, [*stamps_s[1:], stamps_s[-1]], strict=True):

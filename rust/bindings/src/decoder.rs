@@ -65,9 +65,11 @@ impl Decoder {
         self.run(py, |decoder, model, space, watch| decoder.step(model, space, watch).map(Vec::from))
     }
 
-    fn logits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
-        let (logits, vocab) = (self.inner.logits(), self.engine.get().model.spec.vocab_size);
-        PyArray1::from_slice(py, logits).reshape([logits.len() / vocab, vocab])
+    fn logits<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyArray2<f32>>> {
+        let logits = self.engine.get().run(py, None, |model, space, _| Ok(self.inner.logits(model, space).to_vec()))?;
+        let vocab = self.engine.get().model.spec.vocab_size;
+        let rows = logits.len() / vocab;
+        PyArray1::from_vec(py, logits).reshape([rows, vocab])
     }
 
     #[getter]

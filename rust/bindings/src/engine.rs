@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use infer_prof_core::cache::Policy;
 use infer_prof_core::decode::draft::Drafting;
 use infer_prof_core::decode::{Sampling, Settings};
-use infer_prof_core::kernels::Isa;
+use infer_prof_core::kernels::{FEW_TOKENS, Isa};
 use infer_prof_core::model::{Model, Origin, Source, Workspace, parts};
 use infer_prof_core::pool::Pool;
 use infer_prof_core::timing::{FUSED, Lap, Stopwatch};
@@ -115,7 +115,7 @@ impl Engine {
         let engine = py.detach(|| {
             let (spec, isa) = (Spec::from_json(spec)?, Isa::select(isa)?);
             let (crew, source) = (Crew::new(isa, threads)?, source(checkpoint, weights, random_type, seed)?);
-            let model = Model::load(&spec, source, &crew.space.wait()?.cpu.pool, &mut tell)?;
+            let model = Model::load(&spec, source, &crew.space.wait()?.cpu, &mut tell)?;
             Ok(Self { model, isa, crew: Mutex::new(crew) })
         });
         engine.map_err(|error| stopped.unwrap_or_else(|| raise(error)))
@@ -164,6 +164,17 @@ impl Engine {
     #[getter]
     fn weight_types(&self) -> BTreeMap<String, usize> {
         self.model.matrix_bytes.iter().map(|(dtype, &bytes)| (dtype.name(), bytes)).collect()
+    }
+
+    #[getter]
+    fn kernels(&self) -> BTreeMap<String, BTreeMap<&'static str, (&'static str, &'static str)>> {
+        let of = |dtype, tokens| {
+            let kernel = self.isa.kernel(dtype, tokens);
+            (kernel.name, kernel.form.name())
+        };
+        let phases =
+            |dtype| [("prefill", FEW_TOKENS + 1), ("decode", 1)].map(|(phase, tokens)| (phase, of(dtype, tokens)));
+        self.model.matrix_bytes.keys().map(|&dtype| (dtype.name(), phases(dtype).into())).collect()
     }
 
     #[getter]

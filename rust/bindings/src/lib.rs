@@ -25,7 +25,7 @@ mod _core {
     #[pymodule_export]
     use crate::heap::{heap_bytes, reset_heap_peak};
     #[pymodule_export]
-    use crate::machine::{kernel_sets, lap_seconds, peak_flops, read_bandwidth, write_bandwidth};
+    use crate::machine::{kernel_sets, lap_seconds, memory_bandwidth, peak_flops, read_bandwidth, write_bandwidth};
     #[pymodule_export]
     use crate::mask::Automaton;
     #[pymodule_export]

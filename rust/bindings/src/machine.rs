@@ -7,7 +7,7 @@ use infer_prof_core::pool::Pool;
 use infer_prof_core::{ceilings, timing};
 use pyo3::prelude::*;
 
-use crate::call::{forced_isa, watched};
+use crate::call::watched;
 
 #[pyfunction]
 pub fn kernel_sets() -> Vec<&'static str> {
@@ -15,35 +15,28 @@ pub fn kernel_sets() -> Vec<&'static str> {
 }
 
 #[pyfunction]
-#[pyo3(signature = (threads, working_set_bytes, repeat, isa=None))]
-pub fn read_bandwidth(
-    py: Python,
-    threads: usize,
-    working_set_bytes: usize,
-    repeat: usize,
-    isa: Option<&str>,
-) -> PyResult<Vec<f64>> {
-    watched(py, None, |watch| {
-        ceilings::read_bandwidth(Isa::select(isa)?, &Pool::new(threads)?, working_set_bytes, repeat, watch)
-    })
+pub fn read_bandwidth(py: Python, threads: usize, working_set_bytes: usize, repeat: usize) -> PyResult<Vec<f64>> {
+    watched(py, None, |watch| ceilings::read_bandwidth(&Pool::new(threads)?, working_set_bytes, repeat, watch))
 }
 
 #[pyfunction]
-#[pyo3(signature = (threads, repeat, isa=None))]
+pub fn memory_bandwidth(py: Python, threads: usize, buffer_bytes: usize, repeat: usize) -> PyResult<Vec<f64>> {
+    watched(py, None, |watch| ceilings::memory_bandwidth(&Pool::new(threads)?, buffer_bytes, repeat, watch))
+}
+
+#[pyfunction]
 pub fn peak_flops(
     py: Python,
     threads: usize,
     repeat: usize,
-    isa: Option<&str>,
-) -> PyResult<BTreeMap<&'static str, Vec<f64>>> {
-    let peaks =
-        watched(py, None, |watch| ceilings::peak_flops(Isa::select(isa)?, &Pool::new(threads)?, repeat, watch))?;
-    Ok(peaks.into_iter().map(|(kind, samples)| (kind.name(), samples)).collect())
+) -> PyResult<BTreeMap<&'static str, (&'static str, Vec<f64>)>> {
+    let peaks = watched(py, None, |watch| ceilings::peak_flops(&Pool::new(threads)?, repeat, watch))?;
+    Ok(peaks.into_iter().map(|peak| (peak.kind.name(), (peak.instruction, peak.samples))).collect())
 }
 
 #[pyfunction]
 pub fn write_bandwidth(py: Python, working_set_bytes: usize, repeat: usize) -> PyResult<Vec<f64>> {
-    watched(py, None, |watch| ceilings::write_bandwidth(forced_isa()?, working_set_bytes, repeat, watch))
+    watched(py, None, |watch| ceilings::write_bandwidth(working_set_bytes, repeat, watch))
 }
 
 #[pyfunction]

@@ -3,26 +3,36 @@
 use std::iter::Sum;
 use std::ops::Add;
 
-/// The instructions that do an operation's arithmetic. Each kind has a peak of its own.
+use crate::weights::DType;
+
+/// The format of the numbers that an operation multiplies, widest first. Each has a peak of its own: that of the CPU's
+/// best instruction for it, whichever is used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     #[default]
     F32,
+    F16,
     Bf16,
-    /// Dot products of full bytes.
     Int8,
-    /// Dot products of bytes with codes of up to 6 bits, which AVX2 can sum in 16 bits at twice the rate.
+    /// Integers of up to 6 bits, whose products with bytes can be summed in 16 bits.
     Int6,
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::Bf16 => "bf16",
-            Self::Int8 => "int8",
-            Self::Int6 => "int6",
+    pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Int8, Self::Int6];
+
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F32 => Self::F32,
+            DType::F16 => Self::F16,
+            DType::BF16 => Self::Bf16,
+            DType::Q8_0 => Self::Int8,
+            _ => Self::Int6,
         }
+    }
+
+    pub fn name(self) -> &'static str {
+        ["f32", "f16", "bf16", "int8", "int6"][self as usize]
     }
 }
 

@@ -10,6 +10,7 @@ use memmap2::{MmapMut, MmapRaw};
 use crate::error::{Error, Result};
 
 const LINE_BYTES: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// One anonymous mapping, on huge pages where the system grants them, handed out in order.
 ///
@@ -17,16 +18,37 @@ const LINE_BYTES: usize = 64;
 /// of one run on into the next.
 pub struct Arena {
     map: Arc<MmapRaw>,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    start: usize,
     used: usize,
 }
 
 impl Arena {
     pub fn new(bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { bytes })?;
+        // Only whole, aligned huge pages are granted, so a large arena has room to start and end on one.
+        let is_large = bytes >= HUGE_PAGE / 2;
+        let mapped =
+            if is_large { (bytes / HUGE_PAGE).saturating_add(2).saturating_mul(HUGE_PAGE) } else { bytes.max(1) };
+        let map = MmapMut::map_anon(mapped).map_err(|_| Error::OutOfMemory { bytes })?;
         // Only advice: small pages give the same results.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self { map: Arc::new(map.into()), used: 0 })
+        let start = if is_large { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
+        Ok(Self { map: Arc::new(map.into()), start, used: start })
+    }
+
+    /// Moves what has been written to huge pages, wherever a fault found none free and fell back on small ones.
+    ///
+    /// That happens to a share of the pages that differs from load to load, once the page cache has filled the memory.
+    pub fn settle(&self) {
+        #[cfg(target_os = "linux")]
+        {
+            const MADV_COLLAPSE: libc::c_int = 25;
+            for page in (self.start..self.used).step_by(HUGE_PAGE).filter(|page| page + HUGE_PAGE <= self.map.len()) {
+                // SAFETY: the page lies in the mapping, and its contents stay as they are. A refusal changes nothing.
+                unsafe { libc::madvise(self.map.as_mut_ptr().add(page).cast(), HUGE_PAGE, MADV_COLLAPSE) };
+            }
+        }
     }
 
     /// The room that a region of `bytes` takes.
@@ -75,7 +97,6 @@ pub enum Scattered<T> {
 impl<T: Pod> Scattered<T> {
     /// Holds `len` items, or more.
     pub fn at_least(len: usize) -> Self {
-        const HUGE_PAGE: usize = 2 << 20;
         let bytes = (len * size_of::<T>()).next_multiple_of(HUGE_PAGE);
         match (len * size_of::<T>() >= HUGE_PAGE / 2).then(|| Arena::new(bytes)) {
             Some(Ok(mut arena)) => Self::Many(arena.take(bytes)),

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -53,22 +53,24 @@ unsafe impl Sync for Notice {}
 #[derive(Default)]
 struct Shared {
     notice: Padded<Notice>,
-    /// How many tasks of each thread's share are taken.
-    taken: Vec<Padded<AtomicUsize>>,
+    /// How many tasks of each thread's share are taken: from its start, and in the high half from its end.
+    taken: Vec<Padded<AtomicU64>>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Shared {
     /// Works through the thread's own run of tasks, which keeps its memory streams unbroken, then helps the others.
+    /// It takes theirs from the far end, so a slow core keeps its streams too, and holds the job up by one task at most.
     fn work(&self, thread: usize, job: Job) {
         let threads = self.taken.len();
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             for owner in (thread..threads).chain(0..thread) {
                 let (start, end) = (job.tasks * owner / threads, job.tasks * (owner + 1) / threads);
                 let taken = &self.taken[owner].0;
-                while start + taken.load(Ordering::Relaxed) < end {
-                    let task = start + taken.fetch_add(1, Ordering::Relaxed);
-                    if task < end {
+                let left = |taken: u64| start + taken as u32 as usize..end.saturating_sub((taken >> 32) as usize);
+                while !left(taken.load(Ordering::Relaxed)).is_empty() {
+                    let mut left = left(taken.fetch_add(if owner == thread { 1 } else { 1 << 32 }, Ordering::Relaxed));
+                    if let Some(task) = if owner == thread { left.next() } else { left.next_back() } {
                         (job.work)(task);
                     }
                 }

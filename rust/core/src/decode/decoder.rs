@@ -63,6 +63,10 @@ pub struct Decoder {
     fed: Vec<u32>,
     logits: Rows,
     picked: Vec<u32>,
+    /// What the head was given, if `logits` has only the best of each row.
+    screened: Rows,
+    /// The bytes that asking for only the best has saved, and a trial's worth. It ends for good if it has cost more.
+    credit: isize,
 }
 
 impl Decoder {
@@ -88,12 +92,17 @@ impl Decoder {
         }
         let cursor = mask.map(|mask| Cursor::new(mask, new_tokens.filter(|_| budgeted))).transpose()?;
         let left = if cursor.as_ref().is_none_or(Cursor::can_go_on) { new_tokens.unwrap_or(usize::MAX) } else { 0 };
-        let (drafter, (counts, fed, logits, picked)) = (draft.map(Drafter::new).transpose()?, Default::default());
-        Ok(Self { sequences, counts, sampler, kv, left, stops, cursor, drafter, fed, logits, picked })
+        let (drafter, (counts, fed, logits, picked, screened)) =
+            (draft.map(Drafter::new).transpose()?, Default::default());
+        let credit = if sampler.is_greedy() && cursor.is_none() { 2 * model.head_bytes() as isize } else { 0 };
+        Ok(Self { sequences, counts, sampler, kv, left, stops, cursor, drafter, fed, logits, picked, screened, credit })
     }
 
     /// `[sequences, vocabulary]`: those that the last tokens were picked from.
-    pub fn logits(&self) -> &[f32] {
+    pub fn logits(&mut self, model: &Model, space: &mut Workspace) -> &[f32] {
+        if self.screened.count() > 0 {
+            model.all_logits(&mut space.cpu, &std::mem::take(&mut self.screened), &mut self.logits);
+        }
         let (end, width) = (self.picked.len(), self.logits.width());
         &self.logits[end.saturating_sub(self.sequences.count()) * width..end * width]
     }
@@ -147,8 +156,15 @@ impl Decoder {
         self.fed.extend_from_slice(&self.picked[self.picked.len() - batch..]);
         self.add_draft(model, watch);
         let (drafted, start) = (self.fed.len() - batch, Instant::now());
-        self.sequences.step(model, space, &self.fed, watch)?;
+        self.sequences.step(model, space, &self.fed, self.credit > 0, watch)?;
         space.swap_logits(&mut self.logits);
+        match space.head_input() {
+            (rows, saved_bytes) if self.credit > 0 => {
+                self.screened.copy_from(rows);
+                self.credit += saved_bytes;
+            }
+            _ => self.screened = Rows::default(),
+        }
         self.drafter.iter_mut().for_each(|drafter| drafter.timed(drafted, start.elapsed().as_secs_f64()));
 
         self.picked.clear();
@@ -188,6 +204,7 @@ impl Decoder {
         }
         self.drafter.iter_mut().for_each(|drafter| drafter.text.extend_prompt(&prompts[0]));
         self.picked.clear();
+        self.screened = Rows::default();
         self.logits.reshape(if wanted == Wanted::None { 0 } else { batch }, model.spec.vocab_size);
         prompts.iter().enumerate().try_for_each(|(sequence, ids)| {
             let keep = |logits: &Rows| self.logits.row_mut(sequence).copy_from_slice(logits);

@@ -118,7 +118,11 @@ impl Sequences {
             (tokens, rest) = rest.split_at(rest.len().min(feed.chunk).min(room));
             let wanted = if feed.wanted == Wanted::Last && !rest.is_empty() { Wanted::None } else { feed.wanted };
             let caches = slice::from_mut(&mut *cache);
-            model.forward(space, Pass { tokens, caches, wanted, states: feed.states.as_deref_mut() }, watch)?;
+            model.forward(
+                space,
+                Pass { tokens, caches, wanted, only_best: false, states: feed.states.as_deref_mut() },
+                watch,
+            )?;
             watch.lap(Component::KvCache, cache.advance(&space.cpu, tokens.len()));
             if wanted != Wanted::None {
                 if feed.states.is_none() && vector::argmax(space.cpu.isa, space.logits()).is_none() {
@@ -143,14 +147,25 @@ impl Sequences {
     }
 
     /// Runs an equal number of tokens for each sequence in a single pass, which reads the weights once, and leaves the
-    /// logits of all. [`Self::accept`] must follow.
-    pub fn step(&mut self, model: &Model, space: &mut Workspace, tokens: &[u32], watch: &mut Stopwatch) -> Result<()> {
+    /// logits of all, or [only the best](Pass::only_best) of each. [`Self::accept`] must follow.
+    pub fn step(
+        &mut self,
+        model: &Model,
+        space: &mut Workspace,
+        tokens: &[u32],
+        only_best: bool,
+        watch: &mut Stopwatch,
+    ) -> Result<()> {
         let each = tokens.len() / self.count();
         tokens.chunks(each).enumerate().try_for_each(|(sequence, ids)| self.check(model, sequence, ids))?;
         assert!(each * self.count() == tokens.len() && each <= self.room(model));
         check_room(self.caches.iter().map(|cache| cache.growth(each)).fold(0, usize::saturating_add))?;
         self.broken = true;
-        model.forward(space, Pass { tokens, caches: &mut self.caches, wanted: Wanted::All, states: None }, watch)
+        model.forward(
+            space,
+            Pass { tokens, caches: &mut self.caches, wanted: Wanted::All, only_best, states: None },
+            watch,
+        )
     }
 
     /// Keeps the first `tokens` of each sequence's step, and rolls the others back.

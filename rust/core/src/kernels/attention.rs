@@ -5,11 +5,11 @@ use std::ops::Range;
 use half::f16;
 
 use super::block::{Block, GROUP, Widened};
-use super::float_tile::{F16, FloatTile};
-use super::input::FloatChunk;
 use super::isa::{Isa, LANES, Simd, with_simd};
+use super::matmul::float_tile::{F16, FloatTile};
+use super::matmul::input::FloatChunk;
+use super::matmul::tile::{DEPTH, NOTHING_UPCOMING, Product, multiply};
 use super::page::{PAGE, Page};
-use super::tile::{DEPTH, NOTHING_UPCOMING, Product, multiply};
 use super::vector::{across, exp, scalar_exp, scale_by};
 use crate::memory::grown;
 
@@ -179,6 +179,7 @@ impl Rows {
                     weights: keys[chunk * DEPTH * LANES..].as_ptr().cast(),
                     ahead: pages.after_keys(part.end)[chunk * DEPTH * LANES..].as_ptr().cast(),
                     ahead_bytes: CHUNK_BYTES,
+                    ahead_stride: dim * LANES * size_of::<f16>(),
                     panel_stride: dim * LANES * size_of::<f16>(),
                     panels: part.len() / LANES,
                     input: self.queries[chunk * rows..].as_ptr().cast(),
@@ -202,6 +203,7 @@ impl Rows {
                 weights: page.head(pages.head).1[part.start % PAGE * LANES..].as_ptr().cast(),
                 ahead: pages.after_values(part.end).as_ptr().cast(),
                 ahead_bytes: CHUNK_BYTES,
+                ahead_stride: page.slots() * LANES * size_of::<f16>(),
                 panel_stride: page.slots() * LANES * size_of::<f16>(),
                 panels: self.head_dim.div_ceil(LANES),
                 input: self.scores.as_ptr().cast::<f32>().wrapping_add(part.start - pages.span.start).cast(),

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
 use super::isa::{LANES, Simd};
-use super::tile::DEPTH;
+use super::matmul::tile::DEPTH;
 use crate::weights::ROUNDER;
 
 /// The tokens in a block, and the values that share a scale.

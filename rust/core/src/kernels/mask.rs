@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast;
 
 use super::isa::{Isa, LANES, Simd, prefetch, with_simd};
-use super::tile::LINE_BYTES;
+use super::matmul::tile::LINE_BYTES;
 use super::vector::across;
 
 const FORBIDDEN: f32 = f32::NEG_INFINITY;

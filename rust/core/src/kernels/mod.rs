@@ -7,23 +7,17 @@
 
 pub mod attention;
 pub mod block;
-mod codes;
-mod float_tile;
-mod input;
-mod integer_tile;
 mod isa;
 pub mod mask;
 mod matmul;
-mod matrix;
-mod open_codes;
 pub mod page;
+pub mod peaks;
 pub mod probe;
 pub mod search;
-mod tile;
 pub mod vector;
 
-pub use input::{FEW_TOKENS, Input};
 pub(crate) use isa::prefetch;
 pub use isa::{Isa, LANES};
-pub use matmul::{Strip, Sums};
-pub use matrix::Matrix;
+pub use matmul::{FEW_TOKENS, Form, Input, Kernel, Matrix, Strip, Strips, Sums};
+#[cfg(test)]
+pub(crate) use {isa::Features, isa::sets_of, matmul::agrees_with_reference};

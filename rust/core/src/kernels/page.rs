@@ -5,7 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::isa::LANES;
-use super::tile::DEPTH;
+use super::matmul::tile::DEPTH;
 
 /// The slots in a whole page.
 pub const PAGE: usize = 128;

@@ -75,6 +75,17 @@ fn sum_of_squares<S: Simd>(s: S, values: &[f32]) -> f32 {
     across(s.lanes(sums), |a, b| a + b) + tail.iter().map(|x| x * x).sum::<f32>()
 }
 
+/// The Euclidean norm.
+pub fn length(isa: Isa, values: &[f32]) -> f32 {
+    with_simd!(isa, |s| sum_of_squares(s, values).sqrt())
+}
+
+#[inline]
+pub fn largest_or_nan(lanes: [f32; LANES]) -> f32 {
+    let has_nan = lanes.iter().fold(false, |any, lane| any | lane.is_nan());
+    if has_nan { f32::NAN } else { across(lanes, |a, b| if a > b { a } else { b }) }
+}
+
 /// GELU in its tanh form, which is `x * sigmoid(2u)`.
 pub fn gelu(isa: Isa, values: &mut [f32]) {
     const LINEAR: f32 = -2.0 * 0.797_884_6;

@@ -8,7 +8,7 @@ use super::{Ffn, KeysAndValues, Layer, LayerPle, Model, PleTable};
 use crate::cache::KvCache;
 use crate::cost::Cost;
 use crate::error::{Error, Result};
-use crate::kernels::{Isa, vector};
+use crate::kernels::{FEW_TOKENS, Isa, vector};
 use crate::ops::linear::{Then, gated, project};
 use crate::ops::norm::Norm;
 use crate::ops::{Cpu, Rows, attention};
@@ -28,6 +28,8 @@ pub struct Pass<'a> {
     pub tokens: &'a [u32],
     pub caches: &'a mut [KvCache],
     pub wanted: Wanted,
+    /// Only the first best logit of each row is needed, and any other may come out as -∞.
+    pub only_best: bool,
     /// Receives the residual stream after the embedding and after each layer.
     pub states: Option<&'a mut Vec<f32>>,
 }
@@ -46,6 +48,11 @@ impl Workspace {
     /// A row for each one that the last pass wanted.
     pub fn logits(&self) -> &Rows {
         &self.rows.logits
+    }
+
+    /// What the last pass's logits were made from, and how much less than the whole head that took to read.
+    pub fn head_input(&self) -> (&Rows, isize) {
+        (&self.rows.h, self.rows.saved_head_bytes)
     }
 
     /// Hands over the logits without a copy, for another buffer.
@@ -76,6 +83,7 @@ pub(super) struct Activations {
     pub ple_gate: Rows,
     pub routing: Routing,
     pub logits: Rows,
+    pub saved_head_bytes: isize,
 }
 
 /// A pass under way.
@@ -87,6 +95,15 @@ pub(super) struct Forward<'a, 'w> {
 }
 
 impl Model {
+    /// From rows that have been through the final norm.
+    pub fn all_logits(&self, cpu: &mut Cpu, x: &Rows, out: &mut Rows) -> Cost {
+        self.head.apply(cpu, x, self.spec.logit_softcap.map_or(Then::Nothing, Then::SoftCap), out)
+    }
+
+    pub fn head_bytes(&self) -> usize {
+        self.head.matrix.bytes()
+    }
+
     /// Runs the tokens through the model and stores their keys and values, for [`KvCache::advance`] to accept.
     pub fn forward(&self, space: &mut Workspace, mut pass: Pass, watch: &mut Stopwatch) -> Result<()> {
         let tokens = pass.tokens.len() / pass.caches.len();
@@ -125,7 +142,7 @@ impl Model {
         pass.states.iter_mut().for_each(|states| states.extend_from_slice(&forward.rows.x));
         forward.watch.layer = None;
         if pass.wanted != Wanted::None {
-            forward.head();
+            forward.head(pass.only_best);
         }
         Ok(())
     }
@@ -272,11 +289,15 @@ impl Forward<'_, '_> {
         watch.lap(Component::Residual, cpu.add(&mut rows.x, &rows.y));
     }
 
-    fn head(&mut self) {
+    fn head(&mut self, only_best: bool) {
         let Self { model, cpu, rows, watch } = self;
         watch.lap(Component::Norm, model.final_norm.apply(cpu, &rows.x, &mut rows.h));
-        let cap = model.spec.logit_softcap.map_or(Then::Nothing, Then::SoftCap);
-        watch.lap(Component::LmHead, model.head.apply(cpu, &rows.h, cap, &mut rows.logits));
+        let cost = match model.screen.as_ref().filter(|_| only_best && rows.h.count() <= FEW_TOKENS) {
+            Some(screen) => screen.apply(&model.head, cpu, &rows.h, model.spec.logit_softcap, &mut rows.logits),
+            None => model.all_logits(cpu, &rows.h, &mut rows.logits),
+        };
+        rows.saved_head_bytes = model.head.matrix.bytes() as isize - cost.stored_bytes as isize;
+        watch.lap(Component::LmHead, cost);
     }
 }
 

@@ -8,17 +8,21 @@ use super::experts::Experts;
 use super::spec::{MoeSpec, Spec};
 use super::{Ffn, KeysAndValues, Layer, LayerPle, Model, PleTable};
 use crate::error::{Error, Result};
-use crate::kernels::Matrix;
+use crate::kernels::{Isa, Matrix};
 use crate::memory::Arena;
+use crate::ops::Cpu;
 use crate::ops::embedding::Table;
 use crate::ops::linear::Linear;
 use crate::ops::norm::Norm;
 use crate::ops::rope::Rope;
-use crate::pool::Pool;
+use crate::ops::screen::Screen;
 use crate::weights::{Checkpoint, DType, Recipe, Tensor};
 
 /// The most that a random embedding table takes. It is far beyond any cache, so a row costs what a real one does.
 const RANDOM_TABLE_BYTES: usize = 256 << 20;
+
+/// The smallest head that gets a [`Screen`].
+const SCREENED_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
@@ -37,13 +41,14 @@ pub struct Source<'a> {
 type Progress<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
 
 impl Model {
-    /// The memory that [`Self::load`] would take. It checks all tensors and reads none.
+    /// The most memory that [`Self::load`] would take, which its progress counts up to. It checks all tensors and reads none.
     pub fn planned_bytes(spec: &Spec, source: Source) -> Result<usize> {
-        Ok(Loader::new(spec, source, None, &Pool::new(1)?, &mut |_| Ok(()))?.model()?.resident_bytes)
+        let cpu = Cpu::new(Isa::available()[0], 1)?;
+        Ok(Loader::new(spec, source, None, &cpu, &mut |_| Ok(()))?.model()?.resident_bytes)
     }
 
-    pub fn load(spec: &Spec, source: Source, pool: &Pool, progress: Progress) -> Result<Self> {
-        Loader::new(spec, source, Some(Self::planned_bytes(spec, source)?), pool, progress)?.model()
+    pub fn load(spec: &Spec, source: Source, cpu: &Cpu, progress: Progress) -> Result<Self> {
+        Loader::new(spec, source, Some(Self::planned_bytes(spec, source)?), cpu, progress)?.model()
     }
 }
 
@@ -53,10 +58,12 @@ struct Loader<'a> {
     /// Only checks and counts: every matrix and table comes out empty.
     planning: bool,
     arena: Arena,
-    pool: &'a Pool,
+    cpu: &'a Cpu,
     progress: Progress<'a>,
     layer: usize,
+    /// As planned, and how many fewer packing has made of them.
     bytes: usize,
+    saved_bytes: usize,
     matrix_bytes: BTreeMap<DType, usize>,
 }
 
@@ -65,11 +72,12 @@ impl<'a> Loader<'a> {
         spec: &'a Spec,
         source: Source<'a>,
         bytes: Option<usize>,
-        pool: &'a Pool,
+        cpu: &'a Cpu,
         progress: Progress<'a>,
     ) -> Result<Self> {
         let (planning, arena) = (bytes.is_none(), Arena::new(bytes.unwrap_or(0))?);
-        Ok(Self { spec, source, planning, arena, pool, progress, layer: 0, bytes: 0, matrix_bytes: BTreeMap::new() })
+        let (layer, bytes, saved_bytes, matrix_bytes) = Default::default();
+        Ok(Self { spec, source, planning, arena, cpu, progress, layer, bytes, saved_bytes, matrix_bytes })
     }
 
     fn model(mut self) -> Result<Model> {
@@ -84,17 +92,36 @@ impl<'a> Loader<'a> {
             let table = self.table("ple_table", ple.vocab_size, spec.layers.len() * ple.width)?;
             Ok(PleTable { table, width: ple.width, norm: self.norm("ple_model_norm", ple.width)? })
         });
+        let (ple, screen) = (ple.transpose()?, self.screen(&head)?);
+        self.arena.settle();
         Ok(Model {
             spec: spec.clone(),
             embedding,
-            ple: ple.transpose()?,
+            ple,
+            screen,
             ropes: spec.ropes.iter().map(Rope::new).collect(),
             layers,
             final_norm,
             head,
-            resident_bytes: self.bytes,
+            resident_bytes: self.bytes - self.saved_bytes,
             matrix_bytes: self.matrix_bytes,
         })
+    }
+
+    /// Only where it saves bytes of a head that no cache holds, and adds little to the model's size.
+    fn screen(&mut self, head: &Linear) -> Result<Option<Screen>> {
+        let (dtype, rows, cols) = (head.matrix.dtype(), self.spec.vocab_size, self.spec.hidden_size);
+        let Some(bytes) = Screen::size(rows, cols) else { return Ok(None) };
+        let matrices = self.matrix_bytes.values().copied().fold(0, usize::saturating_add);
+        let saves = Matrix::size(dtype, rows, cols) >= SCREENED_BYTES.max(bytes / 3 * 4);
+        if !saves || bytes > matrices / 7 || head.bias.is_some() {
+            return Ok(None);
+        }
+        let (before, progress) = (self.bytes, &mut self.progress);
+        let progress = |done| progress(before.saturating_add(done));
+        let screen = (!self.planning).then(|| Screen::new(&head.matrix, self.cpu, &mut self.arena, progress));
+        let screen = screen.transpose()?;
+        self.count(bytes).map(|()| screen)
     }
 
     /// Fields are loaded in the order in which a pass reads them.
@@ -240,8 +267,9 @@ impl<'a> Loader<'a> {
         *of_type = of_type.saturating_add(bytes);
         let tensor = tensor.slice(first..first + if self.planning { 0 } else { rows });
         let (before, progress) = (self.bytes, &mut self.progress);
-        let matrix =
-            Matrix::pack(&tensor, dtype, &mut self.arena, self.pool, |done| progress(before.saturating_add(done)))?;
+        let progress = |done| progress(before.saturating_add(done));
+        let matrix = Matrix::pack(&tensor, dtype, self.cpu.isa, &mut self.arena, &self.cpu.pool, progress)?;
+        self.saved_bytes += if self.planning { 0 } else { bytes.saturating_sub(matrix.bytes()) };
         self.count(bytes)?;
         Ok(Linear { matrix, bias: None })
     }
@@ -254,7 +282,7 @@ impl<'a> Loader<'a> {
         let (dtype, row_bytes) = (tensor.dtype, tensor.dtype.bytes(cols));
         let bytes = rows.min(RANDOM_TABLE_BYTES.div_ceil(row_bytes)) * row_bytes;
         let mut data = self.arena.take(if self.planning { 0 } else { bytes });
-        self.pool.try_for_chunks(&mut data, row_bytes, |row, out| tensor.read_as(dtype, row, out))?;
+        self.cpu.pool.try_for_chunks(&mut data, row_bytes, |row, out| tensor.read_as(dtype, row, out))?;
         self.count(bytes)?;
         Ok(Table::Memory { dtype, cols, data })
     }

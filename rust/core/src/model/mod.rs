@@ -16,6 +16,7 @@ use crate::ops::embedding::Table;
 use crate::ops::linear::Linear;
 use crate::ops::norm::Norm;
 use crate::ops::rope::Rope;
+use crate::ops::screen::Screen;
 use crate::weights::DType;
 use experts::Experts;
 use spec::{LayerSpec, Spec};
@@ -31,6 +32,7 @@ pub struct Model {
     layers: Vec<Layer>,
     final_norm: Norm,
     head: Arc<Linear>,
+    screen: Option<Screen>,
 }
 
 struct Layer {

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use super::{Cpu, Rows};
-use crate::cost::Cost;
-use crate::kernels::{Input, Isa, LANES, Matrix, Strip, Sums, vector};
+use crate::cost::{Cost, Kind};
+use crate::kernels::{Input, Isa, LANES, Matrix, Strip, Strips, Sums, vector};
 use crate::memory::{Disjoint, grown};
 use crate::model::spec::Activation;
 
@@ -52,20 +52,35 @@ impl Linear {
         }
     }
 
+    /// Writes one strip's columns of `out`, which no other thread may write meanwhile.
+    pub(super) unsafe fn write_strip(&self, isa: Isa, input: &Input, strip: Strip, then: Then, out: &Disjoint<f32>) {
+        with_sums(input.tokens(), strip, |sums| {
+            self.multiply(isa, input, strip, sums);
+            then.apply(isa, sums);
+            // SAFETY: the caller's promise.
+            unsafe { scatter(sums, strip, out, self.matrix.rows()) };
+        })
+    }
+
     /// Without the activations, which a job counts once for all its matrices.
-    fn cost(&self, isa: Isa, tokens: usize) -> Cost {
+    pub(super) fn cost(&self, tokens: usize) -> Cost {
         let (matrix, bias) = (&self.matrix, self.bias.as_deref().unwrap_or_default());
         Cost {
             flops: tokens * (2 * matrix.rows() * matrix.cols() + bias.len()),
             stored_bytes: matrix.bytes() + size_of_val(bias),
             activation_bytes: 0,
-            kind: matrix.kind(isa, tokens),
+            kind: Kind::of(matrix.dtype()),
         }
     }
 
     pub fn apply(&self, cpu: &mut Cpu, x: &Rows, then: Then, out: &mut Rows) -> Cost {
         project(cpu, x, then, [Some((self, out))])
     }
+}
+
+/// Calls `take` with this thread's scratch for `rows` rows of a strip's results.
+pub(super) fn with_sums<R>(rows: usize, strip: Strip, take: impl FnOnce(&mut [Sums]) -> R) -> R {
+    SUMS.with_borrow_mut(|sums| take(grown(sums, rows * strip.panels())))
 }
 
 /// Copies a strip's results to their columns of rows that are `width` long.
@@ -92,31 +107,29 @@ pub fn project<const N: usize>(
     then: Then,
     outputs: [Option<(&Linear, &mut Rows)>; N],
 ) -> Cost {
-    let (isa, tokens) = (cpu.isa, x.count());
+    let (isa, threads, tokens) = (cpu.isa, cpu.pool.threads(), x.count());
     cpu.input.set(isa, &cpu.pool, x, x.width(), outputs.iter().flatten().map(|(linear, _)| linear.matrix.dtype()));
     let input = &cpu.input;
     let outputs = outputs.map(|output| {
         let (linear, out) = output?;
-        Some((linear, linear.matrix.strips(tokens), Disjoint::new(out.reshape(tokens, linear.matrix.rows()))))
+        Some((
+            linear,
+            Strips::new(isa, threads, linear.matrix.rows(), tokens),
+            Disjoint::new(out.reshape(tokens, linear.matrix.rows())),
+        ))
     });
-    cpu.pool.run(outputs.iter().flatten().map(|output| output.1).sum(), |mut task| {
+    cpu.pool.run(outputs.iter().flatten().map(|output| output.1.count()).sum(), |mut task| {
         for (linear, strips, out) in outputs.iter().flatten() {
-            if task >= *strips {
-                task -= strips;
+            if task >= strips.count() {
+                task -= strips.count();
                 continue;
             }
-            return SUMS.with_borrow_mut(|sums| {
-                let strip = linear.matrix.strip(tokens, task);
-                let sums = grown(sums, tokens * strip.panels());
-                linear.multiply(isa, input, strip, sums);
-                then.apply(isa, sums);
-                // SAFETY: each strip of each matrix is one task.
-                unsafe { scatter(sums, strip, out, linear.matrix.rows()) };
-            });
+            // SAFETY: each strip of each matrix is one task.
+            return unsafe { linear.write_strip(isa, input, strips.get(task), then, out) };
         }
     });
     let written = tokens * outputs.iter().flatten().map(|output| output.0.matrix.rows()).sum::<usize>();
-    let products: Cost = outputs.iter().flatten().map(|output| output.0.cost(isa, tokens)).sum();
+    let products: Cost = outputs.iter().flatten().map(|output| output.0.cost(tokens)).sum();
     products + then.cost(written) + Cost::elementwise(x.len() + written, 0, 1)
 }
 
@@ -126,10 +139,11 @@ pub fn gated(cpu: &mut Cpu, x: &Rows, gate: &Linear, up: &Linear, activation: Ac
     assert_eq!(up.matrix.rows(), width);
     cpu.input.set(isa, &cpu.pool, x, x.width(), [gate.matrix.dtype(), up.matrix.dtype()].into_iter());
     let (input, out) = (&cpu.input, Disjoint::new(out.reshape(tokens, width)));
-    cpu.pool.run(gate.matrix.strips(tokens), |task| {
-        SUMS.with_borrow_mut(|sums| {
-            let strip = gate.matrix.strip(tokens, task);
-            let (gates, ups) = grown(sums, 2 * tokens * strip.panels()).split_at_mut(tokens * strip.panels());
+    let strips = Strips::new(isa, cpu.pool.threads(), width, tokens);
+    cpu.pool.run(strips.count(), |task| {
+        let strip = strips.get(task);
+        with_sums(2 * tokens, strip, |sums| {
+            let (gates, ups) = sums.split_at_mut(tokens * strip.panels());
             gate.multiply(isa, input, strip, gates);
             Then::Activate(activation).apply(isa, gates);
             up.multiply(isa, input, strip, ups);
@@ -138,8 +152,5 @@ pub fn gated(cpu: &mut Cpu, x: &Rows, gate: &Linear, up: &Linear, activation: Ac
             unsafe { scatter(gates, strip, &out, width) };
         })
     });
-    gate.cost(isa, tokens)
-        + up.cost(isa, tokens)
-        + Cost::elementwise(tokens * width, 2, 1)
-        + Cost::elementwise(x.len(), 0, 1)
+    gate.cost(tokens) + up.cost(tokens) + Cost::elementwise(tokens * width, 2, 1) + Cost::elementwise(x.len(), 0, 1)
 }

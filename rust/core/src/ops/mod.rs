@@ -6,6 +6,7 @@ pub mod linear;
 pub mod norm;
 pub mod rope;
 mod rows;
+pub mod screen;
 
 pub use rows::Rows;
 
@@ -23,11 +24,13 @@ pub struct Cpu {
     pub pool: Pool,
     input: Input,
     partials: attention::Partials,
+    shortlist: screen::Shortlist,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { isa, pool: Pool::new(threads)?, input: Input::default(), partials: Default::default() })
+        let (input, partials, shortlist) = Default::default();
+        Ok(Self { isa, pool: Pool::new(threads)?, input, partials, shortlist })
     }
 
     /// Calls `work(isa, index, row)` for each run of `width` values.

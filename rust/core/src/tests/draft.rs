@@ -29,7 +29,7 @@ fn every_search_matches_brute_force_as_the_text_grows() {
         let mut batch = Batch::new(vec![Text::new(prompt.clone(), Vec::new(), max_ngram).unwrap()], vec![10], 1);
         for _ in 0..40 {
             let expected = [brute_force(&prompt, &generated, max_ngram)];
-            for search in Isa::available().into_iter().map(Search::Simd).chain([Search::Plain, Search::Index]) {
+            for search in Isa::under_test().into_iter().map(Search::Simd).chain([Search::Plain, Search::Index]) {
                 assert_eq!(batch.draft(search, None), expected, "{seed}");
             }
             generated.push(rng.u32(..=alphabet));
@@ -85,7 +85,7 @@ fn drafted_output_is_plain_output_across_the_ring_under_every_policy() {
                 tokens.extend(decoder.step(&model, &mut space, watch).unwrap());
             }
             assert_eq!(decoder.is_complete(), Some(true));
-            ((tokens, decoder.logits().to_vec()), decoder.counts)
+            ((tokens, decoder.logits(&model, &mut space).to_vec()), decoder.counts)
         };
         let (drafted, counts) = run(Some(Drafting { max_ngram: 2, max_draft: 15, adaptive: false }));
         assert_eq!(drafted, run(None).0, "{kv:?}");

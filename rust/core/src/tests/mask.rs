@@ -34,7 +34,7 @@ fn masks_and_their_argmax_match_brute_force() {
             }
             let largest = expected.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let best = expected.iter().position(|&logit| logit == largest && logit.is_finite());
-            for isa in Isa::available() {
+            for isa in Isa::under_test() {
                 let (stops, mut got) = ([stop], logits.clone());
                 let allowed = automaton.allowed(state as usize, remaining, &stops);
                 allowed.apply(isa, &mut got);

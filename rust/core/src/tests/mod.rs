@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+mod ceilings;
 mod draft;
 mod gguf;
 mod mask;
@@ -9,13 +10,15 @@ mod matmul;
 mod model;
 mod pool;
 mod quantize;
+mod screen;
+mod table;
 mod vector;
 
 use crate::kernels::Isa;
 use crate::ops::{Cpu, Rows};
 
 fn every_cpu(threads: usize) -> impl Iterator<Item = Cpu> {
-    Isa::available().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
+    Isa::under_test().into_iter().map(move |isa| Cpu::new(isa, threads).unwrap())
 }
 
 /// Uniform in ±`bound`.
@@ -45,11 +48,11 @@ impl Drop for TempFile {
 /// A set that is left out by mistake would pass every other test. `INFER_PROF_EXPECT_ISA` names the best one due.
 #[test]
 fn the_best_kernel_set_is_the_expected_one() {
-    let names: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    let names: Vec<_> = Isa::under_test().into_iter().map(Isa::name).collect();
     println!("kernel sets under test: {names:?}");
     assert!(names.contains(&"scalar"));
     if let Ok(expected) = std::env::var("INFER_PROF_EXPECT_ISA") {
-        assert_eq!(names[0], expected);
+        assert_eq!(Isa::select(None).unwrap().name(), expected);
     }
     assert!(Isa::select(Some("mmx")).unwrap_err().to_string().contains("Choose one of"));
 }

@@ -32,8 +32,13 @@ fn load(isa: Isa, threads: usize, recipe: &str) -> (Model, Workspace) {
     let space = Workspace::new(isa, threads).unwrap();
     let recipe = Some(Recipe::from_name(recipe).unwrap());
     let source = Source { origin: Origin::Random { dtype: DType::BF16, seed: 1 }, recipe };
-    let model = Model::load(&tiny_spec(), source, &space.cpu.pool, &mut |_| Ok(())).unwrap();
-    assert_eq!(model.resident_bytes, Model::planned_bytes(&model.spec, source).unwrap());
+    let model = Model::load(&tiny_spec(), source, &space.cpu, &mut |_| Ok(())).unwrap();
+    let planned = Model::planned_bytes(&model.spec, source).unwrap();
+    match isa.packs_bf16() && model.matrix_bytes.keys().eq([&DType::BF16]) {
+        true => assert!((planned * 75 / 100..planned * 85 / 100).contains(&model.resident_bytes)),
+        false => assert!(model.resident_bytes <= planned && model.resident_bytes > planned * 9 / 10),
+    }
+    assert!(model.resident_bytes == planned || model.matrix_bytes.contains_key(&DType::BF16));
     (model, space)
 }
 
@@ -54,7 +59,7 @@ fn logits((model, space): &mut (Model, Workspace), feed: Feed) -> Vec<f32> {
 #[test]
 fn short_passes_and_more_threads_change_no_bit() {
     let ids = ids(150);
-    for (isa, recipe) in Isa::available().into_iter().flat_map(|isa| [(isa, "bf16"), (isa, "q4_0")]) {
+    for (isa, recipe) in Isa::under_test().into_iter().flat_map(|isa| [(isa, "bf16"), (isa, "q4_0")]) {
         let feed = |chunk, wanted| Feed { chunk, ..Feed::new(&ids, wanted) };
         let one_by_one = logits(&mut load(isa, 1, recipe), feed(1, Wanted::All));
         assert_eq!(logits(&mut load(isa, 3, recipe), feed(11, Wanted::All)), one_by_one, "{}", isa.name());
@@ -79,7 +84,7 @@ fn a_batch_decodes_as_its_sequences_do_alone() {
         for _ in 0..5 {
             decoder.step(&model, &mut space, watch).unwrap();
         }
-        decoder.logits().to_vec()
+        decoder.logits(&model, &mut space).to_vec()
     };
     let prompts = [ids(3), ids(126), ids(40)];
     assert_eq!(run(&prompts), prompts.chunks(1).flat_map(&mut run).collect::<Vec<_>>());

@@ -1,5 +1,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::pool::Pool;
 
@@ -27,4 +28,22 @@ fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
     let mut done = [false; 30];
     pool.for_chunks(&mut done, 4, |_, done| done.fill(true));
     assert_eq!(done, [true; 30]);
+}
+
+#[test]
+fn the_other_threads_do_the_share_of_a_slow_one() {
+    let (pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
+    for slow in [0, 20] {
+        done.store(0, Ordering::SeqCst);
+        pool.run(40, |task| {
+            // The first task of a thread's share ends only after all others. Giving up keeps a failure from hanging.
+            let start = Instant::now();
+            while task == slow && done.load(Ordering::SeqCst) < 39 {
+                assert!(start.elapsed() < Duration::from_secs(60), "the rest of its share was left to wait");
+                std::thread::yield_now();
+            }
+            done.fetch_add(1, Ordering::SeqCst);
+        });
+        assert_eq!(done.load(Ordering::SeqCst), 40);
+    }
 }

@@ -3,7 +3,7 @@ use crate::kernels::{Isa, vector};
 
 fn assert_follows(apply: impl Fn(Isa, &mut [f32]), twin: impl Fn(f64) -> f64, absolute: f64) {
     let inputs = [&random_rows(1, 1, 997, 12.0)[..], &[0.0, 1e-8, 80.0, -80.0, 1e4, -1e4]].concat();
-    for isa in Isa::available() {
+    for isa in Isa::under_test() {
         let mut values = [&inputs[..], &[f32::NAN]].concat();
         apply(isa, &mut values);
         assert!(values.pop().unwrap().is_nan());
@@ -27,7 +27,7 @@ fn activations_and_the_soft_cap_follow_their_formulas() {
 
 #[test]
 fn rms_norm_matches_its_twin_at_ragged_widths() {
-    for (isa, width) in Isa::available().into_iter().flat_map(|isa| [1, 15, 16, 77].map(|width| (isa, width))) {
+    for (isa, width) in Isa::under_test().into_iter().flat_map(|isa| [1, 15, 16, 77].map(|width| (isa, width))) {
         let (x, weight, mut out) = (random_rows(2, 1, width, 3.0), random_rows(3, 1, width, 1.0), vec![0.0; width]);
         vector::rms_norm(isa, Some(&x), Some(&weight), 0.01, &mut out);
         let rms = (x.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>() / width as f64 + 0.01).sqrt();
@@ -37,7 +37,7 @@ fn rms_norm_matches_its_twin_at_ragged_widths() {
 
 #[test]
 fn argmax_takes_the_first_of_equals_and_refuses_what_is_not_finite() {
-    for (isa, len) in Isa::available().into_iter().flat_map(|isa| [2, 16, 1025, 2077].map(|len| (isa, len))) {
+    for (isa, len) in Isa::under_test().into_iter().flat_map(|isa| [2, 16, 1025, 2077].map(|len| (isa, len))) {
         for at in [0, len / 2, len - 1] {
             let with = |value| {
                 let mut values = vec![f32::NEG_INFINITY; len];

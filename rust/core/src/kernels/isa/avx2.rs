@@ -1,22 +1,14 @@
-//! AVX2 with FMA and F16C: a vector is two of the 16 registers.
+//! AVX2 with FMA and F16C, and with or without VNNI: a vector is two of the 16 registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, each_register};
+use super::{Features, LANES, Simd, each_register};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
-
-impl Avx2 {
-    pub fn detect() -> Option<Self> {
-        let found =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
-    }
-}
+pub struct Avx2<const VNNI: bool = false>(());
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -26,23 +18,35 @@ fn pinned(mut register: __m256i) -> __m256i {
     register
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = [__m256; 2];
     type I = [__m256i; 2];
 
+    const NEEDS: Features = if VNNI { Features::AVX2.union(Features::AVX_VNNI) } else { Features::AVX2 };
     const FLOAT_TOKENS: usize = 6;
-    const INTEGER_TOKENS: usize = 4;
+    /// VNNI takes five cycles, so its two ports need ten sums.
+    const INTEGER_TOKENS: usize = if VNNI { 5 } else { 4 };
     const PAIRED_TOKENS: usize = 2;
-    const NARROW_SUMS: bool = true;
+    const NARROW_SUMS: bool = !VNNI;
+    const SIGNED_DOT: bool = !VNNI;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self(())
+    }
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: `detect` found these features.
-        unsafe { compiled(work) }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves these features.
+        unsafe { if VNNI { with_vnni(work) } else { plain(work) } }
     }
 
     #[inline(always)]
@@ -134,13 +138,29 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up(self, table: Self::I, indices: Self::I) -> Self::I {
+        each_register!([0, 1], |i| _mm256_shuffle_epi8(table[0], indices[i]))
+    }
+
+    #[inline(always)]
+    fn zip_bytes(self, lows: Self::I, highs: Self::I) -> [Self::I; 2] {
+        [
+            each_register!([0, 1], |i| _mm256_unpacklo_epi8(lows[i], highs[i])),
+            each_register!([0, 1], |i| _mm256_unpackhi_epi8(lows[i], highs[i])),
+        ]
+    }
+
+    #[inline(always)]
     fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
-        each_register!([0, 1], |i| _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(codes[i], bytes[i])))
+        match VNNI {
+            true => each_register!([0, 1], |i| _mm256_dpbusd_avx_epi32(sums[i], codes[i], bytes[i])),
+            false => each_register!([0, 1], |i| _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(codes[i], bytes[i]))),
+        }
     }
 
     #[inline(always)]
     fn finish_sums(self, sums: Self::I) -> Self::I {
-        each_register!([0, 1], |i| _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1)))
+        if VNNI { sums } else { each_register!([0, 1], |i| _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI and BF16: a vector is one of the 32 registers.
+//! AVX-512 with or without VNNI and BF16: a vector is one of the 32 registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -6,21 +6,10 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, each_register};
+use super::{Features, LANES, Simd, each_register};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
-
-impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        let found = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni")
-            && is_x86_feature_detected!("avx512bf16");
-        found.then_some(Self(()))
-    }
-}
+pub struct Avx512<const VNNI: bool = false, const BF16: bool = false>(());
 
 #[inline]
 #[target_feature(enable = "avx512f")]
@@ -30,24 +19,50 @@ fn pinned(mut register: __m512i) -> __m512i {
     register
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     type F = [__m512; 1];
     type I = [__m512i; 1];
 
+    const NEEDS: Features = match (VNNI, BF16) {
+        (_, true) => Features::AVX512.union(Features::AVX512_VNNI).union(Features::AVX512_BF16),
+        (true, _) => Features::AVX512.union(Features::AVX512_VNNI),
+        _ => Features::AVX512,
+    };
     const FLOAT_TOKENS: usize = 12;
-    const INTEGER_TOKENS: usize = 6;
+    const INTEGER_TOKENS: usize = if VNNI { 6 } else { 4 };
     const PAIRED_TOKENS: usize = 12;
-    const SIGNED_DOT: bool = false;
-    const BF16_DOT: bool = true;
+    const NARROW_SUMS: bool = !VNNI;
+    const SIGNED_DOT: bool = !VNNI;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self(())
+    }
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
-        fn compiled<R>(work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: `detect` found these features.
-        unsafe { compiled(work) }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni,avx512bf16")]
+        fn with_bf16<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves these features.
+        unsafe {
+            if BF16 {
+                with_bf16(work)
+            } else if VNNI {
+                with_vnni(work)
+            } else {
+                plain(work)
+            }
+        }
     }
 
     #[inline(always)]
@@ -137,7 +152,44 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_codes(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
-        each_register!([0], |i| _mm512_dpbusd_epi32(sums[i], codes[i], bytes[i]))
+        match VNNI {
+            true => each_register!([0], |i| _mm512_dpbusd_epi32(sums[i], codes[i], bytes[i])),
+            false => each_register!([0], |i| _mm512_add_epi16(sums[i], _mm512_maddubs_epi16(codes[i], bytes[i]))),
+        }
+    }
+
+    #[inline(always)]
+    fn finish_sums(self, sums: Self::I) -> Self::I {
+        if VNNI { sums } else { each_register!([0], |i| _mm512_madd_epi16(sums[i], _mm512_set1_epi16(1))) }
+    }
+
+    #[inline(always)]
+    fn dot_signed(self, sums: Self::I, codes: Self::I, bytes: Self::I) -> Self::I {
+        // The instruction takes one unsigned operand, so each code's sign moves to its byte.
+        let pairs = each_register!([0], |i| _mm512_maddubs_epi16(
+            _mm512_abs_epi8(codes[i]),
+            _mm512_mask_sub_epi8(bytes[i], _mm512_movepi8_mask(codes[i]), _mm512_setzero_si512(), bytes[i])
+        ));
+        self.add_int(sums, self.finish_sums(pairs))
+    }
+
+    #[inline(always)]
+    fn split_signs(self, codes: Self::I) -> (Self::I, Self::I) {
+        let negative = each_register!([0], |i| _mm512_movm_epi8(_mm512_movepi8_mask(codes[i])));
+        (each_register!([0], |i| _mm512_abs_epi8(codes[i])), negative)
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Self::I, indices: Self::I) -> Self::I {
+        each_register!([0], |i| _mm512_shuffle_epi8(table[i], indices[i]))
+    }
+
+    #[inline(always)]
+    fn zip_bytes(self, lows: Self::I, highs: Self::I) -> [Self::I; 2] {
+        [
+            each_register!([0], |i| _mm512_unpacklo_epi8(lows[i], highs[i])),
+            each_register!([0], |i| _mm512_unpackhi_epi8(lows[i], highs[i])),
+        ]
     }
 
     #[inline(always)]

@@ -4,13 +4,23 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod features;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod sets;
 
 use bytemuck::{Pod, cast};
 
-use crate::error::{Error, Result};
+pub use features::Features;
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+pub use portable::Portable;
+#[cfg(test)]
+pub use sets::sets_of;
+pub use sets::{Isa, Vectors};
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
 
 pub const LANES: usize = 16;
 
@@ -24,17 +34,27 @@ pub trait Simd: Copy {
     /// 16 lanes of 32 bits.
     type I: Pod;
 
+    const NEEDS: Features;
     /// The most tokens in a float tile and in an integer tile, for the sums to stay in registers.
     const FLOAT_TOKENS: usize;
     const INTEGER_TOKENS: usize;
     /// The most tokens with which a tile has registers for two panels.
     const PAIRED_TOKENS: usize;
+    /// Every tile has two panels, which spread the widening of weights over enough sums to need no f32 scratch.
+    const WIDENS_IN_TILES: bool = Self::PAIRED_TOKENS >= Self::FLOAT_TOKENS;
     /// [`Self::dot_codes`] sums in 16 bits, so it must be finished before they overflow.
     const NARROW_SUMS: bool = false;
     /// There is a [`Self::dot_signed`]. Without one, [`Self::dot_codes`] takes codes up to 255.
     const SIGNED_DOT: bool = true;
-    /// There is a [`Self::dot_bf16`].
-    const BF16_DOT: bool = false;
+
+    /// # Safety
+    /// The CPU must have [`Self::NEEDS`].
+    unsafe fn assume() -> Self;
+
+    fn detect() -> Option<Self> {
+        // SAFETY: it has.
+        Features::detected().contains(Self::NEEDS).then(|| unsafe { Self::assume() })
+    }
 
     /// Calls `work` in a function of its own that is compiled for this instruction set.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
@@ -66,6 +86,19 @@ pub trait Simd: Copy {
         let set = self.and(self.splat_bits(bits >> first), cast(own_bits));
         let mask = self.shr_signed(self.add_int(set, self.splat_bits(i32::MAX as u32)), 31);
         cast(self.xor(cast(b), self.and(mask, self.xor(cast(a), cast(b)))))
+    }
+
+    /// Replaces each byte from 0 to 15 with that byte of the table, which is the same in each run of 16.
+    fn look_up(self, table: Self::I, indices: Self::I) -> Self::I {
+        let table: [u8; 4 * LANES] = cast(table);
+        cast(cast::<_, [u8; 4 * LANES]>(indices).map(|index| table[usize::from(index & 15)]))
+    }
+
+    /// Joins low and high bytes to 16 bits: the first 8 of each run of 16, and the last 8.
+    fn zip_bytes(self, lows: Self::I, highs: Self::I) -> [Self::I; 2] {
+        let bytes: [[u8; 4 * LANES]; 2] = cast([lows, highs]);
+        let zipped = |half: usize| std::array::from_fn(|at| bytes[at % 2][at / 16 * 16 + half * 8 + at % 16 / 2]);
+        cast::<[[u8; 4 * LANES]; 2], _>([zipped(0), zipped(1)])
     }
 
     /// Adds to each lane the dot product of its four small unsigned `codes` with its four signed `bytes`.
@@ -103,8 +136,9 @@ pub trait Simd: Copy {
     }
 
     /// Adds to each lane the dot product of two pairs of bf16.
+    #[cfg(target_arch = "x86_64")]
     fn dot_bf16(self, _sums: Self::F, _a: Self::I, _b: Self::I) -> Self::F {
-        unreachable!("BF16_DOT is off")
+        unreachable!("no row of the kernel table pairs this set with bf16 input")
     }
 
     #[inline(always)]
@@ -150,46 +184,31 @@ macro_rules! each_register {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use each_register;
 
-/// A kernel set that this CPU can run.
-#[derive(Clone, Copy, Debug)]
-pub enum Isa {
-    Portable(portable::Portable),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
-    /// AVX-512's tile shapes and choice of instructions in plain Rust, so that any x86 CPU tests those paths.
-    #[cfg(all(test, target_arch = "x86_64"))]
-    Wide(portable::Portable<true>),
-}
-
 /// Evaluates `$body`, compiled for the instruction set, with `$s` as its [`Simd`].
 macro_rules! with_simd {
     ($isa:expr, |$s:ident| $body:expr) => {
-        match $isa {
-            $crate::kernels::Isa::Portable($s) => $s.enter(
+        match $isa.vectors {
+            $crate::kernels::isa::Vectors::Portable($s) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx2($s) => $s.enter(
+            $crate::kernels::isa::Vectors::Avx2($s) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::Isa::Avx512($s) => $s.enter(
+            $crate::kernels::isa::Vectors::Avx512($s) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "aarch64")]
-            $crate::kernels::Isa::Neon($s) => $s.enter(
+            $crate::kernels::isa::Vectors::Neon($s) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(all(test, target_arch = "x86_64"))]
-            $crate::kernels::Isa::Wide($s) => $s.enter(
+            $crate::kernels::isa::Vectors::Wide($s) => $s.enter(
                 #[inline(always)]
                 || $body,
             ),
@@ -197,52 +216,3 @@ macro_rules! with_simd {
     };
 }
 pub(crate) use with_simd;
-
-impl Isa {
-    /// Best first.
-    pub fn available() -> Vec<Self> {
-        let sets = [
-            #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Self::Neon),
-            Some(Self::Portable(portable::Portable)),
-            #[cfg(all(test, target_arch = "x86_64"))]
-            Some(Self::Wide(portable::Portable)),
-        ];
-        sets.into_iter().flatten().collect()
-    }
-
-    /// The set of that name, or the best one.
-    pub fn select(name: Option<&str>) -> Result<Self> {
-        let sets = Self::available();
-        let Some(name) = name else { return Ok(sets[0]) };
-        sets.iter().copied().find(|isa| isa.name() == name).ok_or_else(|| {
-            let names = sets.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", ");
-            Error::Input(format!("This CPU has no kernel set {name:?}. Choose one of {names}."))
-        })
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable(_) => "scalar",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon(_) => "neon",
-            #[cfg(all(test, target_arch = "x86_64"))]
-            Self::Wide(_) => "wide",
-        }
-    }
-
-    pub(crate) fn has_bf16_dot(self) -> bool {
-        fn of<S: Simd>(_: S) -> bool {
-            S::BF16_DOT
-        }
-        with_simd!(self, |s| of(s))
-    }
-}

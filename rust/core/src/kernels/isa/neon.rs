@@ -1,20 +1,14 @@
 //! NEON with dotprod: a vector is four of the 32 registers.
 
 use std::arch::aarch64::*;
-use std::arch::{asm, is_aarch64_feature_detected};
+use std::arch::asm;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, each_register};
+use super::{Features, LANES, Simd, each_register};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon(());
-
-impl Neon {
-    pub fn detect() -> Option<Self> {
-        (is_aarch64_feature_detected!("dotprod") && is_aarch64_feature_detected!("fp16")).then_some(Self(()))
-    }
-}
 
 /// Rust has no stable intrinsic for this instruction.
 #[inline]
@@ -39,9 +33,15 @@ impl Simd for Neon {
     type F = [float32x4_t; 4];
     type I = [int32x4_t; 4];
 
+    const NEEDS: Features = Features::NEON;
     const FLOAT_TOKENS: usize = 5;
     const INTEGER_TOKENS: usize = 4;
     const PAIRED_TOKENS: usize = 2;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self(())
+    }
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -49,7 +49,7 @@ impl Simd for Neon {
         fn compiled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: `detect` found these features.
+        // SAFETY: `self` proves these features.
         unsafe { compiled(work) }
     }
 

@@ -1,6 +1,6 @@
 //! Plain Rust, for every CPU. The compiler vectorises what it can.
 
-use super::{LANES, Simd};
+use super::{Features, LANES, Simd};
 
 /// With `WIDE`, which only tests use, it makes the choices that AVX-512 makes.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +36,7 @@ fn dot(codes: i32, bytes: i32, widen: impl Fn(u8) -> i16) -> i32 {
 }
 
 #[inline(always)]
+#[cfg(target_arch = "x86_64")]
 fn bf16_at(pair: i32, index: u32) -> f32 {
     f32::from_bits(pair as u32 >> (16 * index) << 16)
 }
@@ -44,11 +45,16 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
     type F = [f32; LANES];
     type I = [i32; LANES];
 
+    const NEEDS: Features = if WIDE { Features::WIDE_MODEL } else { Features::empty() };
     const FLOAT_TOKENS: usize = if WIDE { 12 } else { 2 };
     const INTEGER_TOKENS: usize = if WIDE { 6 } else { 1 };
     const PAIRED_TOKENS: usize = if WIDE { 12 } else { 0 };
     const SIGNED_DOT: bool = !WIDE;
-    const BF16_DOT: bool = WIDE;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self
+    }
 
     #[inline(never)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
@@ -146,6 +152,7 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
     }
 
     #[inline(always)]
+    #[cfg(target_arch = "x86_64")]
     fn dot_bf16(self, sums: Self::F, a: Self::I, b: Self::I) -> Self::F {
         each(|i| sums[i] + bf16_at(a[i], 1) * bf16_at(b[i], 1) + bf16_at(a[i], 0) * bf16_at(b[i], 0))
     }

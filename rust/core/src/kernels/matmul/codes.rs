@@ -1,12 +1,14 @@
 //! Reads each quantised type from its panel layout, as `value = scale * code + offset`.
 //!
-//! A panel's block is the 16 rows' ggml blocks with each field transposed, so the field at byte `n` of a row's block
+//! A panel's block is the 16 rows' ggml blocks, with 5 and 6 bits made dense, and each field transposed. So the field at byte `n` of a row's block
 //! is the vector at byte `16 * n`. A lane then holds four neighbouring codes of its row, as a dot instruction wants.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::isa::{LANES, Simd};
+use super::dense_codes;
+use super::open_codes::Open;
 use super::tile::DEPTH;
+use crate::kernels::isa::{LANES, Simd};
 use crate::weights::DType;
 
 /// The values that share a scale of the input.
@@ -47,18 +49,23 @@ impl<S: Simd> Chunk<S> {
         self.s.and(self.s.shr(self.field(row_byte), down as u32), self.s.splat_bits(mask))
     }
 
-    /// `low` with the `width` bits at `from` in each byte of a word put above its nibbles.
+    /// A step of the [dense](super::dense_codes) block that starts at `row_byte`.
     #[inline(always)]
-    fn with_high_bits(self, low: S::I, row_byte: usize, from: usize, width: u32) -> S::I {
-        let (s, word) = (self.s, self.field(row_byte));
-        let moved = if from < 4 { s.shl(word, 4 - from as u32) } else { s.shr(word, from as u32 - 4) };
-        s.xor(low, s.and(moved, s.splat_bits(0x1010_1010 * ((1 << width) - 1))))
+    fn dense(self, bits: usize, row_byte: usize, step: usize) -> S::I {
+        let (s, mut codes) = (self.s, self.s.splat_bits(0));
+        for &(word, down) in dense_codes::terms(bits, step) {
+            codes = s.xor(codes, s.shr(self.field(row_byte + 4 * word), down));
+        }
+        s.and(codes, s.splat_bits(dense_codes::mask(bits)))
     }
 }
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
 
 pub trait Codes {
+    /// The same codes, [unpacked](super::open_codes::unpack).
+    type Open: Codes;
+
     /// The width of a code. Codes of 8 bits have no offset, and are 128 too high where the CPU has no signed dot product.
     const BITS: usize;
     /// The scales in a block: 1 or 2.
@@ -91,7 +98,28 @@ pub struct Small<const BITS: usize, const MIN: bool>;
 pub struct AffineK<const BITS: usize>;
 pub struct Q6K;
 
+/// Evaluates `$body` with `$codes` as the layout of a quantised type.
+macro_rules! with_codes {
+    ($dtype:expr, |$codes:ident| $body:expr) => {
+        with_codes!($dtype, $codes, $body, Q8_0: Q8_0, Q4_0: Small<4, false>, Q4_1: Small<4, true>, Q5_0: Small<5, false>,
+            Q5_1: Small<5, true>, Q4_K: AffineK<4>, Q5_K: AffineK<5>, Q6_K: Q6K)
+    };
+    ($dtype:expr, $codes:ident, $body:expr, $($name:ident: $layout:ty),*) => {{
+        use $crate::kernels::matmul::codes::{AffineK, Q6K, Q8_0, Small};
+        match $dtype {
+            $($crate::weights::DType::$name => {
+                type $codes = $layout;
+                $body
+            })*
+            other => unreachable!("{other:?} is not quantised"),
+        }
+    }};
+}
+pub(super) use with_codes;
+
 impl Codes for Q8_0 {
+    type Open = Open<8, 1>;
+
     const BITS: usize = 8;
     const STREAM_BYTES: usize = DType::Q8_0.bytes(BLOCK * LANES);
 
@@ -113,15 +141,15 @@ impl<const BITS: usize, const MIN: bool> Small<BITS, MIN> {
 }
 
 impl<const BITS: usize, const MIN: bool> Codes for Small<BITS, MIN> {
+    type Open = Open<BITS, 1>;
+
     const BITS: usize = BITS;
     const STREAM_BYTES: usize = Self::BYTES * LANES;
 
     #[inline(always)]
     fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
-        let start = block * Self::BYTES;
-        let low = chunk.bits(start + Self::BYTES - 16 + step % 4 * 4, step / 4 * 4, NIBBLES);
-        // Packing moved the fifth bit of each of a step's values to bit `step` of its own byte.
-        if BITS == 5 { chunk.with_high_bits(low, start + Self::HALVES_BYTES, step, 1) } else { low }
+        let start = block * Self::BYTES + Self::HALVES_BYTES;
+        if BITS == 5 { chunk.dense(5, start, step) } else { chunk.bits(start + step % 4 * 4, step / 4 * 4, NIBBLES) }
     }
 
     #[inline(always)]
@@ -133,16 +161,19 @@ impl<const BITS: usize, const MIN: bool> Codes for Small<BITS, MIN> {
 }
 
 impl<const BITS: usize> Codes for AffineK<BITS> {
+    type Open = Open<BITS, 1>;
+
     const BITS: usize = BITS;
     const SUPER_BLOCKS: bool = true;
-    const LEAD_BYTES: usize = if BITS == 5 { 1024 } else { 512 };
+    const LEAD_BYTES: usize = if BITS == 5 { 256 } else { 448 };
     const STREAM_BYTES: usize = (2 + 4 * BITS) * LANES;
 
     #[inline(always)]
     fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
-        let nibbles = if BITS == 5 { 48 } else { 16 };
-        let low = chunk.bits(nibbles + block / 2 * 32 + 4 * step, block % 2 * 4, NIBBLES);
-        if BITS == 5 { chunk.with_high_bits(low, 16 + 4 * step, block, 1) } else { low }
+        match BITS {
+            5 => chunk.dense(5, 16 + 20 * block, step),
+            _ => chunk.bits(16 + block / 2 * 32 + 4 * step, block % 2 * 4, NIBBLES),
+        }
     }
 
     #[inline(always)]
@@ -160,24 +191,24 @@ impl<const BITS: usize> Codes for AffineK<BITS> {
 }
 
 impl Codes for Q6K {
+    type Open = Open<6, 2>;
+
     const BITS: usize = 6;
     const GROUPS: usize = 2;
     const SUPER_BLOCKS: bool = true;
-    const LEAD_BYTES: usize = 3072;
+    const LEAD_BYTES: usize = 256;
     const STREAM_BYTES: usize = DType::Q6_K.block_bytes() * LANES / BLOCKS;
 
     #[inline(always)]
     fn codes<S: Simd>(chunk: Chunk<S>, block: usize, step: usize) -> S::I {
-        let (half, quarter) = (block / 4, block % 4);
-        let low = chunk.bits(64 * half + quarter % 2 * 32 + 4 * step, quarter / 2 * 4, NIBBLES);
-        chunk.with_high_bits(low, 128 + 32 * half + 4 * step, 2 * quarter, 2)
+        chunk.dense(6, 18 + 24 * block, step)
     }
 
     #[inline(always)]
     fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
         let (s, index) = (chunk.s, 2 * block + group);
-        let on_top = s.shl(chunk.field(192 + index / 4 * 4), 24 - index as u32 % 4 * 8);
-        let scale = s.mul(chunk.half(208), s.to_float(s.shr_signed(on_top, 24)));
+        let on_top = s.shl(chunk.field(2 + index / 4 * 4), 24 - index as u32 % 4 * 8);
+        let scale = s.mul(chunk.half(0), s.to_float(s.shr_signed(on_top, 24)));
         (scale, s.mul(scale, s.splat(-32.0)))
     }
 }

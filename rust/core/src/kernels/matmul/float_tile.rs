@@ -4,15 +4,15 @@ use std::marker::PhantomData;
 
 use bytemuck::{Zeroable, cast};
 
-use super::input::{Bf16Chunk, FloatChunk};
-use super::isa::{LANES, Simd};
+#[cfg(target_arch = "x86_64")]
+use super::input::Bf16Chunk;
+use super::input::FloatChunk;
 use super::tile::{DEPTH, LINE_BYTES, Product, Tile};
+use crate::kernels::isa::{LANES, Simd};
 
 /// A panel's layout, in steps of two values of each row.
 pub trait Floats {
     const STEP_BYTES: usize;
-    /// False for scratch that was just written, which needs no prefetch.
-    const FROM_MEMORY: bool = true;
 
     /// The first (0) or second (1) value of each row.
     ///
@@ -21,14 +21,13 @@ pub trait Floats {
     unsafe fn load<S: Simd>(s: S, step: *const u8, which: usize) -> S::F;
 }
 
-pub struct F32<const FROM_MEMORY: bool = true>;
+pub struct F32;
 pub struct F16;
 /// A lane holds both values of its row, so each widens with one shift or one mask.
 pub struct Bf16;
 
-impl<const FROM_MEMORY: bool> Floats for F32<FROM_MEMORY> {
+impl Floats for F32 {
     const STEP_BYTES: usize = 2 * LANES * size_of::<f32>();
-    const FROM_MEMORY: bool = FROM_MEMORY;
 
     #[inline(always)]
     unsafe fn load<S: Simd>(_: S, step: *const u8, which: usize) -> S::F {
@@ -53,7 +52,13 @@ impl Floats for Bf16 {
     #[inline(always)]
     unsafe fn load<S: Simd>(s: S, step: *const u8, which: usize) -> S::F {
         // SAFETY: a step is one vector.
-        let pairs = unsafe { step.cast::<S::I>().read_unaligned() };
+        Self::widen(s, unsafe { step.cast::<S::I>().read_unaligned() }, which)
+    }
+}
+
+impl Bf16 {
+    #[inline(always)]
+    pub fn widen<S: Simd>(s: S, pairs: S::I, which: usize) -> S::F {
         cast(if which == 0 { s.shl(pairs, 16) } else { s.and(pairs, s.splat_bits(0xffff_0000)) })
     }
 }
@@ -96,11 +101,13 @@ unsafe fn accumulate<S: Simd, const P: usize, const T: usize>(
     }
 }
 
-/// Weights in layout `W`, widened in registers, on f32 input.
-pub struct FloatTile<W>(PhantomData<W>);
+/// Weights in layout `W`, widened in registers, on f32 input. It prefetches weights, or else the next tile's input.
+pub struct FloatTile<W, const WEIGHTS_AHEAD: bool = true>(PhantomData<W>);
 
-impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
+impl<S: Simd, W: Floats, const WEIGHTS_AHEAD: bool> Tile<S> for FloatTile<W, WEIGHTS_AHEAD> {
     const MAX_TOKENS: usize = S::FLOAT_TOKENS;
+    const PAIRED_TOKENS: usize = if WEIGHTS_AHEAD { S::PAIRED_TOKENS } else { 0 };
+    const FOURFOLD_TOKENS: usize = if WEIGHTS_AHEAD && S::PAIRED_TOKENS > 0 { 1 } else { 0 };
     const INPUT_STRIDE: usize = size_of::<FloatChunk>();
 
     #[inline(always)]
@@ -113,7 +120,7 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
                 product,
                 #[inline(always)]
                 |sums, index| {
-                    if !W::FROM_MEMORY {
+                    if !WEIGHTS_AHEAD {
                         // The next tile's input, a little with each step.
                         s.prefetch(input.wrapping_add(T * stride + index * T * 2 * size_of::<f32>()));
                     }
@@ -121,8 +128,8 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
                         let mut weights = [S::F::zeroed(); P];
                         for p in 0..P {
                             let offset = p * product.panel_stride + index * W::STEP_BYTES;
-                            let ahead = if T <= 2 { offset } else { p * product.panel_stride + index * pace };
-                            if W::FROM_MEMORY && which * LINE_BYTES < W::STEP_BYTES {
+                            let ahead = p * product.ahead_stride + index * pace;
+                            if WEIGHTS_AHEAD && which * LINE_BYTES < W::STEP_BYTES {
                                 s.prefetch(product.ahead.wrapping_add(ahead + which * LINE_BYTES));
                             }
                             weights[p] = W::load(s, product.weights.add(offset), which);
@@ -141,10 +148,13 @@ impl<S: Simd, W: Floats> Tile<S> for FloatTile<W> {
 }
 
 /// [`Bf16`] weights on input that is rounded to bf16 too.
+#[cfg(target_arch = "x86_64")]
 pub struct Bf16Tile;
 
+#[cfg(target_arch = "x86_64")]
 impl<S: Simd> Tile<S> for Bf16Tile {
     const MAX_TOKENS: usize = S::FLOAT_TOKENS;
+    const PAIRED_TOKENS: usize = S::PAIRED_TOKENS;
     const INPUT_STRIDE: usize = size_of::<Bf16Chunk>();
 
     #[inline(always)]

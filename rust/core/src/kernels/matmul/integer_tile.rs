@@ -6,51 +6,76 @@ use bytemuck::Zeroable;
 
 use super::codes::{BLOCK, BLOCKS, Chunk, Codes, STEPS, eight_times};
 use super::input::ByteChunk;
-use super::isa::Simd;
 use super::open_codes::{is_flipped, negative, shortfall};
-use super::tile::{LINE_BYTES, Product, Tile};
+use super::tile::{DEPTH, LINE_BYTES, Product, Tile};
+use super::work::{STREAM_LEAD_BYTES, STREAMS};
+use crate::kernels::isa::Simd;
 
 pub struct IntegerTile<C>(PhantomData<C>);
 
 impl<S: Simd, C: Codes> Tile<S> for IntegerTile<C> {
     const MAX_TOKENS: usize = S::INTEGER_TOKENS;
+    /// Unpacking needs registers too, so only open codes come two panels at a time.
+    const PAIRED_TOKENS: usize = if C::STREAM_BYTES == 0 && S::WIDENS_IN_TILES { S::INTEGER_TOKENS } else { 0 };
     const INPUT_STRIDE: usize = size_of::<ByteChunk>();
 
     #[inline(always)]
     unsafe fn run<const P: usize, const T: usize>(s: S, product: &Product) {
-        if const { C::STREAM_BYTES == 0 } {
-            for block in 0..(product.depth / BLOCK).min(BLOCKS) {
-                // The next tile's input, a little with each block.
-                let share = T * size_of::<ByteChunk>() / BLOCKS;
-                prefetch(s, product.input.wrapping_add((BLOCKS + block) * share), share);
-                // SAFETY: the caller's promise.
-                unsafe { add_block::<S, C, P, T>(s, product, 0, block) };
-            }
-        } else if const { C::SUPER_BLOCKS && T == 1 && S::NARROW_SUMS } {
-            // Only AVX2 is short enough of instructions for this to be worth its compile time.
-            // SAFETY: the caller's promise, and such a chunk is always whole.
-            eight_times(
-                #[inline(always)]
-                |block| unsafe { add_packed::<S, C, P, T>(s, product, block) },
-            );
-        } else {
-            for block in 0..(product.depth / BLOCK).min(BLOCKS) {
-                // SAFETY: the caller's promise.
-                unsafe { add_packed::<S, C, P, T>(s, product, block) };
-            }
+        for block in 0..(product.depth / BLOCK).min(BLOCKS) {
+            // The next tile's input or the next weights, a little with each block.
+            let (ahead, share) = match C::STREAM_BYTES {
+                0 => (product.input.wrapping_add(T * size_of::<ByteChunk>()), T * size_of::<ByteChunk>() / BLOCKS),
+                _ => (product.ahead, product.ahead_bytes.div_ceil(BLOCKS)),
+            };
+            prefetch(s, ahead.wrapping_add(block * share), share);
+            // SAFETY: the caller's promise.
+            unsafe { add_block::<S, C, P, T>(s, product, 0, block) };
         }
     }
 }
 
-/// [`add_block`] for weights that come from memory. Unpacking needs registers too, so the panels take turns.
+/// Multiplies `T` tokens with up to [`STREAMS`] panels over their whole depth. They take turns block by block.
+///
+/// # Safety
+/// `whole` must be valid, in the layout of `C`.
 #[inline(always)]
-unsafe fn add_packed<S: Simd, C: Codes, const P: usize, const T: usize>(s: S, product: &Product, block: usize) {
-    let (lead, share) =
-        if T <= 2 { (C::LEAD_BYTES, C::STREAM_BYTES) } else { (0, product.ahead_bytes.div_ceil(BLOCKS)) };
-    for panel in 0..P {
-        prefetch(s, product.ahead.wrapping_add(panel * product.panel_stride + lead + block * share), share);
+pub unsafe fn stream<S: Simd, C: Codes, const T: usize>(s: S, whole: &Product) {
+    let mut chunk = *whole;
+    for first in (0..whole.depth).step_by(DEPTH) {
+        // SAFETY: the caller's promise, and a chunk of super-blocks is always whole.
+        unsafe {
+            // Only AVX2 is short enough of instructions for this to be worth its compile time.
+            if const { C::SUPER_BLOCKS && T == 1 && S::NARROW_SUMS && !S::WIDENS_IN_TILES } {
+                eight_times(
+                    #[inline(always)]
+                    |block| stream_block::<S, C, T>(s, &chunk, block),
+                );
+            } else {
+                for block in 0..((whole.depth - first) / BLOCK).min(BLOCKS) {
+                    stream_block::<S, C, T>(s, &chunk, block);
+                }
+            }
+        }
+        chunk.weights = chunk.weights.wrapping_add(whole.ahead_bytes);
+        chunk.input = chunk.input.wrapping_add(T * size_of::<ByteChunk>());
+    }
+}
+
+#[inline(always)]
+unsafe fn stream_block<S: Simd, C: Codes, const T: usize>(s: S, chunk: &Product, block: usize) {
+    let share = C::STREAM_BYTES / STREAMS;
+    let lines = share.div_ceil(LINE_BYTES);
+    for panel in 0..chunk.panels {
+        // Every turn asks for a little of each stream, which keeps all of them flowing.
+        let ahead =
+            chunk.weights.wrapping_add(STREAM_LEAD_BYTES + C::LEAD_BYTES + block * C::STREAM_BYTES + panel * share);
+        for line in 0..lines {
+            for stream in 0..STREAMS {
+                s.prefetch(ahead.wrapping_add(stream * chunk.panel_stride + line * share / lines));
+            }
+        }
         // SAFETY: the caller's promise.
-        unsafe { add_block::<S, C, 1, T>(s, product, panel, block) };
+        unsafe { add_block::<S, C, 1, T>(s, chunk, panel, block) };
     }
 }
 
@@ -123,19 +148,37 @@ unsafe fn add_block<S: Simd, C: Codes, const P: usize, const T: usize>(
             for p in 0..P {
                 let (scale, offset) = C::affine(panel(p), block, group);
                 for t in 0..T {
-                    let (at, input) = (product.sums::<S>(t, first + p), &input[t]);
-                    let scale = s.mul(scale, s.splat(input.scales[block]));
+                    let sums = product.sums::<S>(t, first + p);
                     // SAFETY: the caller's promise.
-                    let mut total = s.mul_add(s.to_float(dots[t][p]), scale, unsafe { at.read_unaligned() });
-                    if C::BITS < 8 {
-                        let sum = if C::GROUPS == 1 { input.sums[block] } else { input.half_sums[block][group] };
-                        total = s.mul_add(offset, s.splat(sum), total);
-                    }
-                    // SAFETY: the caller's promise.
-                    unsafe { at.write_unaligned(total) };
+                    unsafe { add_scaled::<S, C>(s, sums, dots[t][p], [scale, offset], &input[t], block, group) };
                 }
             }
             dots = zeros;
         },
     );
+}
+
+/// Adds one group's exact dot products to `sums`. Every kernel on 8-bit input ends in this, and so gives the same bits.
+///
+/// # Safety
+/// `sums` must be valid.
+#[inline(always)]
+pub unsafe fn add_scaled<S: Simd, C: Codes>(
+    s: S,
+    sums: *mut S::F,
+    dots: S::I,
+    [scale, offset]: [S::F; 2],
+    input: &ByteChunk,
+    block: usize,
+    group: usize,
+) {
+    let scale = s.mul(scale, s.splat(input.scales[block]));
+    // SAFETY: the caller's promise.
+    let mut total = s.mul_add(s.to_float(dots), scale, unsafe { sums.read_unaligned() });
+    if C::BITS < 8 {
+        let sum = if C::GROUPS == 1 { input.sums[block] } else { input.half_sums[block][group] };
+        total = s.mul_add(offset, s.splat(sum), total);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { sums.write_unaligned(total) };
 }

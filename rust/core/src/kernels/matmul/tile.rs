@@ -1,11 +1,9 @@
 //! Cuts a product into the tiles whose sums fit in registers.
 
-use super::isa::{LANES, Simd};
+use crate::kernels::isa::{LANES, Simd};
 
 /// The values of a row that one tile call covers. A panel of this depth is 16 KiB as f32: half of an L1 cache.
 pub const DEPTH: usize = 256;
-/// How far ahead of its reads a kernel asks for weights. Half and twice this both measure slower on Zen 3.
-pub const PREFETCH_BYTES: usize = 1024;
 pub const LINE_BYTES: usize = 64;
 
 /// `out[token][panel][lane] += weights[panel][k][lane] * input[token][k]`, summed over `k < depth`.
@@ -15,9 +13,9 @@ pub struct Product {
     /// The prefetch's counterpart of `weights`: it runs alongside the reads, from here.
     pub ahead: *const u8,
     /// The bytes that it covers in a whole [`DEPTH`]. Tiles share them out, so that memory works while all of them do.
-    /// A tile of one or two tokens is taken to be the only one, and goes by a constant.
     pub ahead_bytes: usize,
-    /// Bytes from one panel to the next.
+    /// Bytes from one panel to the next, for the prefetch and for the reads.
+    pub ahead_stride: usize,
     pub panel_stride: usize,
     pub panels: usize,
     pub input: *const u8,
@@ -27,7 +25,7 @@ pub struct Product {
     pub out_stride: usize,
     /// At most [`DEPTH`]. Even for floats, and whole blocks for codes.
     pub depth: usize,
-    /// Bytes that will be needed next. They are asked for little by little, between tiles.
+    /// Bytes of the first panel that will be needed next. They are asked for little by little, between tiles.
     pub upcoming: *const [u8],
 }
 
@@ -49,6 +47,9 @@ impl Product {
 /// The innermost loop for one layout of weights and of input.
 pub trait Tile<S: Simd> {
     const MAX_TOKENS: usize;
+    /// The most tokens with which it takes two panels, and with which it takes four.
+    const PAIRED_TOKENS: usize = 0;
+    const FOURFOLD_TOKENS: usize = 0;
     /// Bytes from one token's input to the next.
     const INPUT_STRIDE: usize;
 
@@ -90,21 +91,26 @@ pub unsafe fn multiply<S: Simd, K: Tile<S>>(s: S, product: &Product) {
 unsafe fn run_of<S: Simd, K: Tile<S>>(s: S, product: &Product, size: usize, count: usize) {
     macro_rules! sized {
         ($($tokens:literal)*) => {
+            const { assert!(K::MAX_TOKENS <= [$($tokens),*].len(), "a tile of that many tokens is never made") };
             $(if const { $tokens <= K::MAX_TOKENS } && size == $tokens {
                 let mut panel = 0;
-                while const { $tokens <= S::PAIRED_TOKENS } && panel + 2 <= product.panels {
-                    // SAFETY: these panels and tokens are among the caller's.
-                    unsafe { tiles::<S, K, 2, $tokens>(s, product, panel, count) };
-                    panel += 2;
-                }
-                for panel in panel..product.panels {
-                    // SAFETY: as above.
-                    unsafe { tiles::<S, K, 1, $tokens>(s, product, panel, count) };
+                // SAFETY: these panels and tokens are among the caller's.
+                unsafe {
+                    while const { $tokens <= K::FOURFOLD_TOKENS } && panel + 4 <= product.panels {
+                        tiles::<S, K, 4, $tokens>(s, product, panel, count);
+                        panel += 4;
+                    }
+                    while const { $tokens <= K::PAIRED_TOKENS } && panel + 2 <= product.panels {
+                        tiles::<S, K, 2, $tokens>(s, product, panel, count);
+                        panel += 2;
+                    }
+                    return (panel..product.panels).for_each(|panel| tiles::<S, K, 1, $tokens>(s, product, panel, count));
                 }
             })*
         };
     }
     sized!(1 2 3 4 5 6 7 8 9 10 11 12);
+    panic!("no tile takes {size} tokens");
 }
 
 #[inline(always)]
@@ -119,13 +125,13 @@ unsafe fn tiles<S: Simd, K: Tile<S>, const P: usize, const T: usize>(
         || {
             let mut tile = *product;
             tile.weights = tile.weights.wrapping_add(panel * tile.panel_stride);
-            tile.ahead = tile.ahead.wrapping_add(panel * tile.panel_stride);
+            tile.ahead = tile.ahead.wrapping_add(panel * tile.ahead_stride);
             tile.out = tile.out.wrapping_add(panel * LANES);
             let (mut upcoming, lines) = (tile.upcoming.cast::<u8>(), tile.upcoming.len().div_ceil(LINE_BYTES));
             let lines_a_tile = if lines == 0 { 0 } else { lines.div_ceil(count) };
             for _ in 0..count {
                 for _ in 0..lines_a_tile {
-                    s.prefetch(upcoming);
+                    (0..P).for_each(|p| s.prefetch(upcoming.wrapping_add((panel + p) * tile.ahead_stride)));
                     upcoming = upcoming.wrapping_add(LINE_BYTES);
                 }
                 // SAFETY: the caller vouches for `count` tiles of `T` tokens on these panels.

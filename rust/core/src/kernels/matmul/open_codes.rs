@@ -4,16 +4,16 @@ use bytemuck::{Pod, Zeroable, cast};
 use std::mem::offset_of;
 
 use super::codes::{Chunk, Codes, STEPS, eight_times};
-use super::isa::{LANES, Simd};
+use crate::kernels::isa::{LANES, Simd};
 
 type Vector = [u32; LANES];
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct OpenBlock {
-    codes: [Vector; STEPS],
+    pub codes: [Vector; STEPS],
     /// Scale and offset, by group.
-    affine: [[Vector; 2]; 2],
+    pub affine: [[Vector; 2]; 2],
     /// Only where [`is_flipped`]. `codes` then holds magnitudes.
     negative: [Vector; STEPS],
     /// What the flipped dot products lack.
@@ -72,6 +72,8 @@ pub fn shortfall<S: Simd>(chunk: Chunk<S>, block: usize) -> S::I {
 pub struct Open<const BITS: usize, const GROUPS: usize>;
 
 impl<const BITS: usize, const GROUPS: usize> Codes for Open<BITS, GROUPS> {
+    type Open = Self;
+
     const BITS: usize = BITS;
     const GROUPS: usize = GROUPS;
     const STREAM_BYTES: usize = 0;

@@ -3,14 +3,16 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::codes::{BLOCK, BLOCKS, STEPS};
-use super::isa::{Isa, Simd, with_simd};
 use super::tile::DEPTH;
+use crate::kernels::isa::{Isa, Simd, with_simd};
 use crate::memory::{Disjoint, grown};
 use crate::pool::Pool;
 use crate::weights::{DType, ROUNDER};
 
 /// Up to this many tokens a product is bound by memory, and bf16 weights take the input unrounded on every CPU.
 pub const FEW_TOKENS: usize = 16;
+/// So many bf16 hold the 24 bits of an f32.
+pub const SPLIT_PARTS: usize = 3;
 /// The tokens that one task converts.
 const TASK_TOKENS: usize = 16;
 
@@ -36,12 +38,12 @@ pub struct ByteChunk {
     padding: [u32; BLOCKS],
 }
 
-trait Form: Pod + Send {
+trait Chunk: Pod + Send {
     /// Takes up to [`DEPTH`] values, and pads them with zeros as far as a tile reads.
     fn fill(&mut self, values: &[f32]);
 }
 
-impl Form for FloatChunk {
+impl Chunk for FloatChunk {
     #[inline(always)]
     fn fill(&mut self, values: &[f32]) {
         self.0[..values.len()].copy_from_slice(values);
@@ -49,7 +51,7 @@ impl Form for FloatChunk {
     }
 }
 
-impl Form for Bf16Chunk {
+impl Chunk for Bf16Chunk {
     #[inline(always)]
     fn fill(&mut self, values: &[f32]) {
         for (out, value) in self.0.iter_mut().zip(values) {
@@ -57,11 +59,25 @@ impl Form for Bf16Chunk {
             let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
             *out = (if value.is_nan() { f32::NAN.to_bits() } else { to_nearest_even } >> 16) as u16;
         }
-        self.0[values.len()..values.len().next_multiple_of(2)].fill(0);
+        self.0[values.len()..values.len().next_multiple_of(BLOCK)].fill(0);
     }
 }
 
-impl Form for ByteChunk {
+impl Chunk for [Bf16Chunk; SPLIT_PARTS] {
+    #[inline(always)]
+    fn fill(&mut self, values: &[f32]) {
+        for (index, &value) in values.iter().enumerate().take(DEPTH) {
+            let mut rest = if value.is_nan() { f32::NAN } else { value };
+            for part in self.iter_mut() {
+                part.0[index] = (rest.to_bits() >> 16) as u16;
+                rest -= f32::from_bits(rest.to_bits() & 0xffff_0000);
+            }
+        }
+        self.iter_mut().for_each(|part| part.0[values.len()..values.len().next_multiple_of(BLOCK)].fill(0));
+    }
+}
+
+impl Chunk for ByteChunk {
     #[inline(always)]
     fn fill(&mut self, values: &[f32]) {
         let blocks = values.as_chunks::<BLOCK>().0;
@@ -99,20 +115,24 @@ impl Form for ByteChunk {
     }
 }
 
-/// Which form a matrix reads.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Needs {
+/// The activations as a kernel reads them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
     Floats,
+    /// Rounded.
     Bf16,
+    /// Exact, as the sum of three rows.
+    SplitBf16,
     Bytes,
 }
 
-impl Needs {
-    pub fn of(isa: Isa, dtype: DType, tokens: usize) -> Self {
-        match dtype {
-            DType::BF16 if tokens > FEW_TOKENS && isa.has_bf16_dot() => Self::Bf16,
-            _ if dtype.is_quantized() => Self::Bytes,
-            _ => Self::Floats,
+impl Form {
+    /// The precision that it keeps.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Floats | Self::SplitBf16 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Bytes => "int8",
         }
     }
 }
@@ -120,32 +140,61 @@ impl Needs {
 /// Each form is laid out as `[chunk][token]`, so all that one tile call reads lies together.
 #[derive(Default)]
 pub struct Input {
-    pub(super) tokens: usize,
-    pub(super) cols: usize,
-    pub(super) ready: [bool; 3],
-    pub(super) floats: Vec<FloatChunk>,
-    pub(super) bf16: Vec<Bf16Chunk>,
-    pub(super) bytes: Vec<ByteChunk>,
+    tokens: usize,
+    cols: usize,
+    ready: [bool; 4],
+    floats: Vec<FloatChunk>,
+    bf16: Vec<Bf16Chunk>,
+    split: Vec<[Bf16Chunk; SPLIT_PARTS]>,
+    bytes: Vec<ByteChunk>,
 }
 
 impl Input {
     /// Converts `rows` of `cols` values for matrices of the given types.
     pub fn set(&mut self, isa: Isa, pool: &Pool, rows: &[f32], cols: usize, dtypes: impl Iterator<Item = DType>) {
-        (self.tokens, self.cols, self.ready) = (rows.len() / cols, cols, [false; 3]);
+        (self.tokens, self.cols, self.ready) = (rows.len() / cols, cols, [false; 4]);
         for dtype in dtypes {
-            let needs = Needs::of(isa, dtype, self.tokens);
-            if !std::mem::replace(&mut self.ready[needs as usize], true) {
-                match needs {
-                    Needs::Floats => convert(isa, pool, rows, cols, &mut self.floats),
-                    Needs::Bf16 => convert(isa, pool, rows, cols, &mut self.bf16),
-                    Needs::Bytes => convert(isa, pool, rows, cols, &mut self.bytes),
+            let form = isa.kernel(dtype, self.tokens).form;
+            if !std::mem::replace(&mut self.ready[form as usize], true) {
+                match form {
+                    Form::Floats => convert(isa, pool, rows, cols, &mut self.floats),
+                    Form::Bf16 => convert(isa, pool, rows, cols, &mut self.bf16),
+                    Form::SplitBf16 => convert(isa, pool, rows, cols, &mut self.split),
+                    Form::Bytes => convert(isa, pool, rows, cols, &mut self.bytes),
                 }
             }
         }
     }
+
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// One token's values as [`Form::Bytes`] has rounded them.
+    pub fn rounded_to_bytes(&self, token: usize) -> impl Iterator<Item = f32> {
+        assert!(self.ready[Form::Bytes as usize]);
+        (0..self.cols).map(move |col| {
+            let chunk = &self.bytes[col / DEPTH * self.tokens + token];
+            f32::from(bytemuck::bytes_of(&chunk.bytes)[col % DEPTH] as i8) * chunk.scales[col % DEPTH / BLOCK]
+        })
+    }
+
+    pub(super) fn as_form(&self, form: Form) -> *const u8 {
+        assert!(self.ready[form as usize], "the input was not set for this matrix");
+        match form {
+            Form::Floats => self.floats.as_ptr().cast(),
+            Form::Bf16 => self.bf16.as_ptr().cast(),
+            Form::SplitBf16 => self.split.as_ptr().cast(),
+            Form::Bytes => self.bytes.as_ptr().cast(),
+        }
+    }
 }
 
-fn convert<F: Form>(isa: Isa, pool: &Pool, rows: &[f32], cols: usize, out: &mut Vec<F>) {
+fn convert<F: Chunk>(isa: Isa, pool: &Pool, rows: &[f32], cols: usize, out: &mut Vec<F>) {
     let tokens = rows.len() / cols;
     let out = Disjoint::new(grown(out, tokens * cols.div_ceil(DEPTH)));
     pool.run(tokens.div_ceil(TASK_TOKENS), |task| {

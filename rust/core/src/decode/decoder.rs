@@ -15,6 +15,10 @@ use crate::model::{Model, Wanted, Workspace};
 use crate::ops::Rows;
 use crate::timing::{Component, Stopwatch};
 
+/// A screened head that saves nothing is given up after a few steps, and then tried again about every 50.
+const MOST_CREDIT: f32 = 2.0;
+const CREDIT_A_STEP: f32 = 0.01;
+
 #[derive(Clone)]
 pub struct Settings {
     pub batch: usize,
@@ -65,8 +69,8 @@ pub struct Decoder {
     picked: Vec<u32>,
     /// What the head was given, if `logits` has only the best of each row.
     screened: Rows,
-    /// The bytes that asking for only the best has saved, and a trial's worth. It ends for good if it has cost more.
-    credit: isize,
+    /// What asking for only the best has saved of late, in heads. Where the bounds rule out too little, it runs out.
+    credit: f32,
 }
 
 impl Decoder {
@@ -94,7 +98,7 @@ impl Decoder {
         let left = if cursor.as_ref().is_none_or(Cursor::can_go_on) { new_tokens.unwrap_or(usize::MAX) } else { 0 };
         let (drafter, (counts, fed, logits, picked, screened)) =
             (draft.map(Drafter::new).transpose()?, Default::default());
-        let credit = if sampler.is_greedy() && cursor.is_none() { 2 * model.head_bytes() as isize } else { 0 };
+        let credit = MOST_CREDIT;
         Ok(Self { sequences, counts, sampler, kv, left, stops, cursor, drafter, fed, logits, picked, screened, credit })
     }
 
@@ -156,15 +160,13 @@ impl Decoder {
         self.fed.extend_from_slice(&self.picked[self.picked.len() - batch..]);
         self.add_draft(model, watch);
         let (drafted, start) = (self.fed.len() - batch, Instant::now());
-        self.sequences.step(model, space, &self.fed, self.credit > 0, watch)?;
+        let only_best = self.sampler.is_greedy() && self.cursor.is_none() && self.credit > 0.0;
+        self.sequences.step(model, space, &self.fed, only_best, watch)?;
         space.swap_logits(&mut self.logits);
-        match space.head_input() {
-            (rows, saved_bytes) if self.credit > 0 => {
-                self.screened.copy_from(rows);
-                self.credit += saved_bytes;
-            }
-            _ => self.screened = Rows::default(),
-        }
+        let (head_input, share_read) = space.head_input();
+        self.credit = (self.credit + 1.0 - share_read + CREDIT_A_STEP).min(MOST_CREDIT);
+        self.screened.copy_from(head_input);
+        self.screened.reshape(if only_best { head_input.count() } else { 0 }, head_input.width());
         self.drafter.iter_mut().for_each(|drafter| drafter.timed(drafted, start.elapsed().as_secs_f64()));
 
         self.picked.clear();

@@ -6,9 +6,9 @@ use half::f16;
 
 use super::block::{Block, GROUP, Widened};
 use super::isa::{Isa, LANES, Simd, with_simd};
-use super::matmul::float_tile::{F16, FloatTile};
+use super::matmul::float_tile::PairTile;
 use super::matmul::input::FloatChunk;
-use super::matmul::tile::{DEPTH, NOTHING_UPCOMING, Product, multiply};
+use super::matmul::tile::{DEPTH, LINE_BYTES, NOTHING_UPCOMING, Product, multiply};
 use super::page::{PAGE, Page};
 use super::vector::{across, exp, scalar_exp, scale_by};
 use crate::memory::grown;
@@ -16,7 +16,10 @@ use crate::memory::grown;
 /// The most keys whose scores are held at once. The softmax is rescaled between spans.
 const SPAN: usize = DEPTH;
 const CHUNK_BYTES: usize = DEPTH * LANES * size_of::<f16>();
-const MEMORY_PAGE_HALVES: usize = 4096 / size_of::<f16>();
+/// The steps of a pair of panels that all rows pass over together: 8 KiB, which leaves room in an L1 cache for the
+/// rows, and for what is prefetched meanwhile.
+const RUN: usize = 128;
+const LEAD_BYTES: usize = 8 << 10;
 /// A block is prefetched this many blocks before its turn.
 const BLOCKS_AHEAD: usize = SPAN / GROUP;
 
@@ -161,60 +164,27 @@ impl Rows {
 
     #[inline(always)]
     fn score<'a, S: Simd>(&mut self, s: S, pages: &Pages<impl Fn(usize) -> &'a Page>) {
-        let (dim, rows, span) = (self.head_dim, self.visible.len(), &pages.span);
-        // A stream stalls wherever it enters memory whose address is not yet translated. This starts those look-ups
-        // side by side, for this span and the next.
-        for part in pieces(span.start..pages.end.min(span.end + span.len()), PAGE) {
-            let (keys, values) = (pages.page)(part.start / PAGE).head(pages.head);
-            keys.iter()
-                .chain(values)
-                .step_by(MEMORY_PAGE_HALVES)
-                .for_each(|half| s.prefetch((&raw const *half).cast()));
-        }
+        let (rows, span) = (self.visible.len(), &pages.span);
         self.clear_scores(span.len());
         for part in pieces(span.clone(), PAGE) {
-            let keys = &pages.holding(&part).head(pages.head).0[part.start % PAGE * dim..];
-            for chunk in 0..dim.div_ceil(DEPTH) {
-                let product = Product {
-                    weights: keys[chunk * DEPTH * LANES..].as_ptr().cast(),
-                    ahead: pages.after_keys(part.end)[chunk * DEPTH * LANES..].as_ptr().cast(),
-                    ahead_bytes: CHUNK_BYTES,
-                    ahead_stride: dim * LANES * size_of::<f16>(),
-                    panel_stride: dim * LANES * size_of::<f16>(),
-                    panels: part.len() / LANES,
-                    input: self.queries[chunk * rows..].as_ptr().cast(),
-                    tokens: rows,
-                    out: self.scores.as_mut_ptr().cast::<f32>().wrapping_add(part.start - span.start),
-                    out_stride: SPAN,
-                    depth: DEPTH.min(dim - chunk * DEPTH),
-                    upcoming: NOTHING_UPCOMING,
-                };
-                // SAFETY: the part is whole panels of one page and lies in the span, and `start` sized the rows.
-                unsafe { multiply::<S, FloatTile<F16>>(s, &product) };
-            }
+            let (keys, next) = (pages.keys(&part), pages.after_keys(part.end));
+            let scores = self.scores.as_mut_ptr().cast::<f32>().wrapping_add(part.start - span.start);
+            let queries =
+                |step: usize| bytemuck::cast_slice(&self.queries[step / DEPTH * rows..])[step % DEPTH..].as_ptr();
+            // SAFETY: the part is whole panels of one page and lies in the span, and `start` sized the rows.
+            unsafe { keys.multiply(s, next, rows, queries, (scores, SPAN)) };
         }
     }
 
     #[inline(always)]
     fn gather<'a, S: Simd>(&mut self, s: S, pages: &Pages<impl Fn(usize) -> &'a Page>) {
         for part in pieces(pages.span.clone(), PAGE) {
-            let page = pages.holding(&part);
-            let product = Product {
-                weights: page.head(pages.head).1[part.start % PAGE * LANES..].as_ptr().cast(),
-                ahead: pages.after_values(part.end).as_ptr().cast(),
-                ahead_bytes: CHUNK_BYTES,
-                ahead_stride: page.slots() * LANES * size_of::<f16>(),
-                panel_stride: page.slots() * LANES * size_of::<f16>(),
-                panels: self.head_dim.div_ceil(LANES),
-                input: self.scores.as_ptr().cast::<f32>().wrapping_add(part.start - pages.span.start).cast(),
-                tokens: self.visible.len(),
-                out_stride: self.weighted_stride(),
-                out: self.weighted.as_mut_ptr().cast(),
-                depth: part.len(),
-                upcoming: NOTHING_UPCOMING,
-            };
+            let (values, next) = (pages.values(&part), pages.after_values(part.end));
+            let sums = (self.weighted.as_mut_ptr().cast(), self.weighted_stride());
+            let weights =
+                |step: usize| bytemuck::cast_slice(&self.scores)[part.start - pages.span.start + step..].as_ptr();
             // SAFETY: as in `score`, and both the page and the weighted sums are padded to whole panels.
-            unsafe { multiply::<S, FloatTile<F16>>(s, &product) };
+            unsafe { values.multiply(s, next, self.visible.len(), weights, sums) };
         }
     }
 
@@ -260,8 +230,83 @@ impl Rows {
     }
 }
 
-/// One head's part of the pages under a span. Pages lie anywhere, so each product prefetches the matrix that the next
-/// one reads: the span's keys, then its values, then the keys that follow, up to `end`.
+/// Joins what one row has gathered from several pieces of the keys. A record is the largest score, the total weight, and
+/// then the weighted values.
+pub fn merge<'a>(isa: Isa, records: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+    with_simd!(isa, |s| {
+        // They were written by other cores, so they are all asked for at once.
+        records.clone().flat_map(|record| record.chunks(LANES)).for_each(|line| s.prefetch(line.as_ptr().cast()));
+        let (largest, mut total) = (records.clone().map(|record| record[0]).fold(f32::NEG_INFINITY, f32::max), 0.0);
+        out.fill(0.0);
+        for record in records {
+            let share = scalar_exp(record[0] - largest);
+            total += share * record[1];
+            for (sum, value) in out.iter_mut().zip(&record[2..]) {
+                *sum += share * value;
+            }
+        }
+        scale_by(out, 1.0 / total);
+    })
+}
+
+/// The keys or the values of some slots of a page.
+struct Panels<'a> {
+    halves: &'a [f16],
+    count: usize,
+    /// Halves from one panel to the next.
+    stride: usize,
+    depth: usize,
+}
+
+impl Panels<'_> {
+    /// Adds the products with `rows` rows to `out`, whose rows are `out_stride` apart. The prefetch runs on into `next`.
+    ///
+    /// # Safety
+    /// `input(step)` must point to that step of rows that are [`DEPTH`] apart, and `out` must have all panels.
+    #[inline(always)]
+    unsafe fn multiply<S: Simd>(
+        &self,
+        s: S,
+        next: &[f16],
+        rows: usize,
+        input: impl Fn(usize) -> *const f32,
+        (out, out_stride): (*mut f32, usize),
+    ) {
+        let (bytes, stride) =
+            (size_of_val(self.halves).min(self.count * self.stride * 2), self.stride * size_of::<f16>());
+        let (start, lead) = (self.halves.as_ptr().cast::<u8>(), LEAD_BYTES.max(2 * stride).min(bytes));
+        for panel in (0..self.count).step_by(2) {
+            for step in (0..self.depth).step_by(RUN) {
+                // One stream, which the CPU's own prefetcher follows, though two panels are read side by side.
+                let offset = panel * stride + step * LANES * size_of::<f16>();
+                let ahead = offset + step * LANES * size_of::<f16>() + lead;
+                let product = Product {
+                    weights: start.wrapping_add(offset),
+                    ahead: if ahead < bytes {
+                        start.wrapping_add(ahead)
+                    } else {
+                        next.as_ptr().cast::<u8>().wrapping_add(ahead - bytes)
+                    },
+                    ahead_bytes: 2 * CHUNK_BYTES,
+                    ahead_stride: LINE_BYTES,
+                    panel_stride: stride,
+                    panels: 2.min(self.count - panel),
+                    input: input(step).cast(),
+                    tokens: rows,
+                    out: out.wrapping_add(panel * LANES),
+                    out_stride,
+                    depth: RUN.min(self.depth - step),
+                    upcoming: NOTHING_UPCOMING,
+                };
+                // SAFETY: the caller's promise, and the run lies in the halves.
+                unsafe { multiply::<S, PairTile>(s, &product) };
+            }
+        }
+    }
+}
+
+/// One head's part of the pages under a span. They are read in this order: the span's keys, then its values, then the
+/// keys that follow, up to `end`.
 struct Pages<'p, F> {
     page: &'p F,
     head: usize,
@@ -279,18 +324,32 @@ impl<'a, F: Fn(usize) -> &'a Page> Pages<'_, F> {
     }
 
     #[inline(always)]
-    fn matrices(&self, slot: usize) -> (&'a [f16], &'a [f16]) {
-        (self.page)(slot / PAGE).head(self.head)
+    fn keys(&self, part: &Range<usize>) -> Panels<'a> {
+        let (halves, depth) =
+            (&self.holding(part).head(self.head).0[part.start % PAGE * self.head_dim..], self.head_dim);
+        Panels { halves, count: part.len() / LANES, stride: depth * LANES, depth }
+    }
+
+    #[inline(always)]
+    fn values(&self, part: &Range<usize>) -> Panels<'a> {
+        let page = self.holding(part);
+        let halves = &page.head(self.head).1[part.start % PAGE * LANES..];
+        Panels { halves, count: self.head_dim.div_ceil(LANES), stride: page.slots() * LANES, depth: part.len() }
     }
 
     #[inline(always)]
     fn after_keys(&self, slot: usize) -> &'a [f16] {
-        if slot < self.span.end { self.matrices(slot).0 } else { self.matrices(self.span.start).1 }
+        if slot < self.span.end {
+            self.keys(&(slot..slot)).halves
+        } else {
+            self.values(&(self.span.start..self.span.start)).halves
+        }
     }
 
     #[inline(always)]
     fn after_values(&self, slot: usize) -> &'a [f16] {
-        if slot < self.span.end { self.matrices(slot).1 } else { self.matrices(slot.min(self.end - 1)).0 }
+        let first = slot.min(self.end - 1) / LANES * LANES;
+        if slot < self.span.end { self.values(&(slot..slot)).halves } else { self.keys(&(first..first)).halves }
     }
 }
 

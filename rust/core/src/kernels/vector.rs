@@ -80,10 +80,15 @@ pub fn length(isa: Isa, values: &[f32]) -> f32 {
     with_simd!(isa, |s| sum_of_squares(s, values).sqrt())
 }
 
-#[inline]
-pub fn largest_or_nan(lanes: [f32; LANES]) -> f32 {
-    let has_nan = lanes.iter().fold(false, |any, lane| any | lane.is_nan());
-    if has_nan { f32::NAN } else { across(lanes, |a, b| if a > b { a } else { b }) }
+/// The largest of `values + Σ slope * factor`, which is NaN if any is, and the largest of `values`.
+pub fn largest_bound(isa: Isa, values: &[f32; LANES], slopes: &[[f32; LANES]; 2], factors: [f32; 2]) -> [f32; 2] {
+    with_simd!(isa, |s| {
+        let bounds = s.mul_add(s.load(&slopes[0]), s.splat(factors[0]), s.load(values));
+        let bounds = s.lanes(s.mul_add(s.load(&slopes[1]), s.splat(factors[1]), bounds));
+        let larger = |a: f32, b: f32| if a > b { a } else { b };
+        let has_nan = bounds.iter().fold(false, |any, bound| any | bound.is_nan());
+        [if has_nan { f32::NAN } else { across(bounds, larger) }, across(*values, larger)]
+    })
 }
 
 /// GELU in its tanh form, which is `x * sigmoid(2u)`.

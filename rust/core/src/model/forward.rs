@@ -50,9 +50,9 @@ impl Workspace {
         &self.rows.logits
     }
 
-    /// What the last pass's logits were made from, and how much less than the whole head that took to read.
-    pub fn head_input(&self) -> (&Rows, isize) {
-        (&self.rows.h, self.rows.saved_head_bytes)
+    /// What the last pass's logits were made from, and the bytes read for them as a share of the head's.
+    pub fn head_input(&self) -> (&Rows, f32) {
+        (&self.rows.h, self.rows.head_share)
     }
 
     /// Hands over the logits without a copy, for another buffer.
@@ -83,7 +83,7 @@ pub(super) struct Activations {
     pub ple_gate: Rows,
     pub routing: Routing,
     pub logits: Rows,
-    pub saved_head_bytes: isize,
+    pub head_share: f32,
 }
 
 /// A pass under way.
@@ -98,10 +98,6 @@ impl Model {
     /// From rows that have been through the final norm.
     pub fn all_logits(&self, cpu: &mut Cpu, x: &Rows, out: &mut Rows) -> Cost {
         self.head.apply(cpu, x, self.spec.logit_softcap.map_or(Then::Nothing, Then::SoftCap), out)
-    }
-
-    pub fn head_bytes(&self) -> usize {
-        self.head.matrix.bytes()
     }
 
     /// Runs the tokens through the model and stores their keys and values, for [`KvCache::advance`] to accept.
@@ -296,7 +292,7 @@ impl Forward<'_, '_> {
             Some(screen) => screen.apply(&model.head, cpu, &rows.h, model.spec.logit_softcap, &mut rows.logits),
             None => model.all_logits(cpu, &rows.h, &mut rows.logits),
         };
-        rows.saved_head_bytes = model.head.matrix.bytes() as isize - cost.stored_bytes as isize;
+        rows.head_share = cost.stored_bytes as f32 / model.head.matrix.bytes() as f32;
         watch.lap(Component::LmHead, cost);
     }
 }

@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::{Cpu, Rows};
+use super::{Cpu, Rows, TASK_VALUES};
 use crate::cache::{KvCache, LayerCache};
 use crate::cost::Cost;
 use crate::kernels::attention::{self as kernel, pieces};
 use crate::kernels::block::Block;
 use crate::kernels::page::PAGE;
-use crate::kernels::{FEW_TOKENS, Isa, vector};
+use crate::kernels::{FEW_TOKENS, Isa};
 use crate::memory::{Disjoint, grown};
 use crate::model::spec::LayerSpec;
 
@@ -174,29 +174,34 @@ pub fn attend(
         return attention.cost();
     }
     let (rows, record) = (queries * group, 2 + spec.head_dim);
-    let mut gathered = grown(gathered, tasks.len() * rows * record);
-    cpu.pool.for_chunks(gathered, rows * record, |task, records| {
+    let gathered = grown(gathered, tasks.len() * rows * record);
+    let all_records = Disjoint::new(gathered);
+    cpu.pool.run(tasks.len(), |turn| {
+        // The last piece goes first. In a sliding window it and the first add up to a whole one, which evens the shares.
+        let task = (turn + tasks.len() - 1) % tasks.len();
+        // SAFETY: each task has one turn.
+        let records = unsafe { all_records.part(task * rows * record..(task + 1) * rows * record) };
         attention.run(isa, &tasks[task], |row, gathered| {
             let record = &mut records[row * record..][..record];
             (record[0], record[1]) = (gathered.largest, gathered.total);
             record[2..].copy_from_slice(gathered.weighted);
         });
     });
-    for parts in tasks.chunk_by(|a, b| (a.sequence, a.head) == (b.sequence, b.head)) {
-        let records;
-        (records, gathered) = gathered.split_at_mut(parts.len() * rows * record);
-        for row in 0..rows {
-            let records = records.chunks_exact(record).skip(row).step_by(rows);
-            let largest = records.clone().map(|record| record[0]).fold(f32::NEG_INFINITY, f32::max);
-            let (out, mut total) = (&mut out[attention.place(&parts[0], row)], 0.0);
-            out.fill(0.0);
-            for record in records {
-                let share = vector::scalar_exp(record[0] - largest);
-                total += share * record[1];
-                vector::combine(isa, out, &record[2..], |sum, value| sum + share * value);
+    let heads = tasks.chunk_by(|a, b| (a.sequence, a.head) == (b.sequence, b.head));
+    let (gathered, out) = (&*gathered, Disjoint::new(out));
+    let merge = |rows_here: Range<usize>| {
+        let mut rest = gathered;
+        for parts in heads.clone() {
+            let records;
+            (records, rest) = rest.split_at(parts.len() * rows * record);
+            for row in rows_here.clone() {
+                // SAFETY: a row belongs to one task.
+                let out = unsafe { out.part(attention.place(&parts[0], row)) };
+                kernel::merge(isa, records[row * record..].chunks(rows * record).map(|run| &run[..record]), out);
             }
-            vector::scale(isa, 1.0 / total, out);
         }
-    }
+    };
+    let task_rows = TASK_VALUES.div_ceil(gathered.len() / rows);
+    cpu.pool.run(rows.div_ceil(task_rows), |task| merge(task * task_rows..rows.min((task + 1) * task_rows)));
     attention.cost()
 }

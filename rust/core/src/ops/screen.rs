@@ -9,7 +9,7 @@ use super::linear::{Linear, Then, with_sums};
 use super::{Cpu, Rows};
 use crate::cost::{Cost, Kind};
 use crate::error::Result;
-use crate::kernels::{Form, LANES, Matrix, Strip, Strips, vector};
+use crate::kernels::{Form, LANES, Matrix, Strip, Strips, prefetch, vector};
 use crate::memory::{Arena, Disjoint, grown};
 use crate::weights::{DType, dequantize, quantize};
 
@@ -23,10 +23,7 @@ const CAP_ERROR: f64 = 1e-5;
 /// For each row of a panel, what its logit's bound grows by with the input's length, and with that of its rounding.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-struct Slopes {
-    error: [f32; LANES],
-    size: [f32; LANES],
-}
+struct Slopes([[f32; LANES]; 2]);
 
 pub struct Screen {
     coarse: Matrix,
@@ -39,10 +36,6 @@ pub(super) struct Shortlist {
     /// `[panel][token]`: the most that a logit could be, and the best coarse one, both without the mean row's share.
     best: Vec<[f32; 2]>,
     panels: Vec<usize>,
-}
-
-fn length(values: impl Iterator<Item = f32>) -> f32 {
-    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
 }
 
 impl Screen {
@@ -79,7 +72,8 @@ impl Screen {
         let coarse = Matrix::from_rows(&read, (COARSE, rows, cols), isa, arena, &cpu.pool, progress)?;
         let mut slopes = vec![Slopes::default(); rows.div_ceil(LANES)];
         for (row, (error, size)) in by_row.into_iter().filter_map(OnceLock::into_inner).enumerate() {
-            (slopes[row / LANES].error[row % LANES], slopes[row / LANES].size[row % LANES]) = (error, size);
+            let Slopes([errors, sizes]) = &mut slopes[row / LANES];
+            (errors[row % LANES], sizes[row % LANES]) = (error, size);
         }
         Ok(Self { coarse, mean, slopes })
     }
@@ -149,7 +143,8 @@ impl Screen {
             if head_takes_bytes {
                 row.iter_mut().zip(rounded()).for_each(|(value, rounded)| *value = rounded);
             }
-            lengths.push((vector::length(isa, row), length(row.iter().zip(rounded()).map(|(a, b)| a - b))));
+            let errors: Vec<_> = row.iter().zip(rounded()).map(|(a, b)| a - b).collect();
+            lengths.push([vector::length(isa, row), vector::length(isa, &errors)]);
         }
         let strips = Strips::new(isa, cpu.pool.threads(), rows, tokens);
         let (best, out) =
@@ -157,16 +152,17 @@ impl Screen {
         cpu.pool.run(strips.count(), |task| {
             let strip = strips.get(task);
             with_sums(tokens, strip, |sums| {
-                strip.first_rows().for_each(|first| self.slopes[first / LANES].prefetch());
+                let slopes = strip.first_rows().flat_map(|first| &self.slopes[first / LANES].0);
+                slopes.for_each(|line| prefetch(line.as_ptr().cast()));
                 self.coarse.multiply(isa, input, strip, sums);
-                for (token, (sums, (whole, rounding))) in sums.chunks_exact(strip.panels()).zip(&lengths).enumerate() {
+                for (token, (sums, lengths)) in sums.chunks_exact(strip.panels()).zip(&lengths).enumerate() {
                     for (sums, first) in sums.iter().zip(strip.first_rows()) {
-                        let (Slopes { error, size }, count) = (&self.slopes[first / LANES], LANES.min(rows - first));
-                        let most = std::array::from_fn(|row| sums.0[row] + error[row] * whole + size[row] * rounding);
+                        let bounds = vector::largest_bound(isa, &sums.0, &self.slopes[first / LANES].0, *lengths);
+                        let count = LANES.min(rows - first);
                         let (place, start) = (first / LANES * tokens + token, token * rows + first);
                         // SAFETY: a panel belongs to one task.
                         unsafe {
-                            best.part(place..place + 1)[0] = [most, sums.0].map(vector::largest_or_nan);
+                            best.part(place..place + 1)[0] = bounds;
                             out.part(start..start + count).fill(f32::NEG_INFINITY);
                         }
                     }
@@ -174,11 +170,5 @@ impl Screen {
             })
         });
         exact
-    }
-}
-
-impl Slopes {
-    fn prefetch(&self) {
-        [&self.error, &self.size].into_iter().for_each(|lanes| crate::kernels::prefetch(lanes.as_ptr().cast()));
     }
 }

@@ -18,6 +18,17 @@ fn pinned(mut register: __m256i) -> __m256i {
     register
 }
 
+/// Keeps its place among its kind and its register, where the compiler's own order would spill or stall.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn mul_add_in_turn(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
+    // SAFETY: the feature is on, and the instruction touches only these registers.
+    unsafe {
+        asm!("vfmadd231ps {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = [__m256; 2];
     type I = [__m256i; 2];
@@ -27,6 +38,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     /// VNNI takes five cycles, so its two ports need ten sums.
     const INTEGER_TOKENS: usize = if VNNI { 5 } else { 4 };
     const PAIRED_TOKENS: usize = 2;
+    const PAIR_TILE_TOKENS: usize = 3;
     const NARROW_SUMS: bool = !VNNI;
     const SIGNED_DOT: bool = !VNNI;
 
@@ -87,6 +99,19 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn widen_f16(self, halves: &[u16; LANES]) -> Self::F {
         each_register!([0, 1], |i| _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(*halves)[i]))
+    }
+
+    #[inline(always)]
+    fn add_f16_products<const T: usize>(self, halves: &[u16; LANES], values: &[Self::F; T], sums: &mut [Self::F; T]) {
+        for i in 0..2 {
+            // SAFETY: `self` proves the features.
+            unsafe {
+                let weights = _mm256_cvtph_ps(cast::<_, [__m128i; 2]>(*halves)[i]);
+                for t in 0..T {
+                    sums[t][i] = mul_add_in_turn(weights, values[t][i], sums[t][i]);
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -40,6 +40,8 @@ pub trait Simd: Copy {
     const INTEGER_TOKENS: usize;
     /// The most tokens with which a tile has registers for two panels.
     const PAIRED_TOKENS: usize;
+    /// The same for attention, which spares no register for weights.
+    const PAIR_TILE_TOKENS: usize = Self::PAIRED_TOKENS;
     /// Every tile has two panels, which spread the widening of weights over enough sums to need no f32 scratch.
     const WIDENS_IN_TILES: bool = Self::PAIRED_TOKENS >= Self::FLOAT_TOKENS;
     /// [`Self::dot_codes`] sums in 16 bits, so it must be finished before they overflow.
@@ -70,6 +72,15 @@ pub trait Simd: Copy {
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     fn widen_f16(self, halves: &[u16; LANES]) -> Self::F;
     fn to_float(self, a: Self::I) -> Self::F;
+
+    /// `sums[t] += halves * values[t]`
+    #[inline(always)]
+    fn add_f16_products<const T: usize>(self, halves: &[u16; LANES], values: &[Self::F; T], sums: &mut [Self::F; T]) {
+        let weights = self.widen_f16(halves);
+        for t in 0..T {
+            sums[t] = self.mul_add(weights, values[t], sums[t]);
+        }
+    }
 
     fn splat_bits(self, bits: u32) -> Self::I;
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
@@ -171,6 +182,21 @@ pub(crate) fn prefetch(address: *const u8) {
         std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Hides an address from the optimiser, at no cost, so that loads from it are neither shared with earlier ones nor moved
+/// above them. Either would hold more values than there are registers.
+#[inline(always)]
+pub(crate) fn opaque<T>(address: *const T) -> *const T {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    {
+        let mut hidden = address.addr();
+        // SAFETY: there is no instruction.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) hidden, options(nomem, nostack, preserves_flags)) };
+        address.with_addr(hidden)
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    address
 }
 
 /// Applies an intrinsic to each of the registers that make up a vector.

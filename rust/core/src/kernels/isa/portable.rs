@@ -49,6 +49,7 @@ impl<const WIDE: bool> Simd for Portable<WIDE> {
     const FLOAT_TOKENS: usize = if WIDE { 12 } else { 2 };
     const INTEGER_TOKENS: usize = if WIDE { 6 } else { 1 };
     const PAIRED_TOKENS: usize = if WIDE { 12 } else { 0 };
+    const PAIR_TILE_TOKENS: usize = if WIDE { 12 } else { 1 };
     const SIGNED_DOT: bool = !WIDE;
 
     #[inline(always)]

@@ -183,3 +183,48 @@ impl<S: Simd> Tile<S> for Bf16Tile {
         }
     }
 }
+
+/// [`F16`] weights, always two panels at a time where there are two: that takes the fewest loads for each product.
+pub struct PairTile;
+
+impl<S: Simd> Tile<S> for PairTile {
+    const MAX_TOKENS: usize = S::PAIR_TILE_TOKENS;
+    const PAIRED_TOKENS: usize = S::PAIR_TILE_TOKENS;
+    const INPUT_STRIDE: usize = size_of::<FloatChunk>();
+
+    #[inline(always)]
+    unsafe fn run<const P: usize, const T: usize>(s: S, product: &Product) {
+        if S::WIDENS_IN_TILES {
+            // SAFETY: the caller's promise.
+            return unsafe { FloatTile::<F16>::run::<P, T>(s, product) };
+        }
+        let (input, pace) = (product.input.cast::<f32>(), product.ahead_bytes.div_ceil(DEPTH / 2));
+        // SAFETY: every read is of a step below `depth`, in one of `P` panels or `T` tokens.
+        unsafe {
+            accumulate::<S, P, T>(
+                product,
+                #[inline(always)]
+                |sums, index| {
+                    for which in 0..2 {
+                        // The few tokens' values stay in registers while the weights pass through the one that is left.
+                        let mut values = [S::F::zeroed(); T];
+                        for t in 0..T {
+                            values[t] = s.splat(input.add(t * DEPTH + 2 * index + which).read());
+                        }
+                        for p in 0..P {
+                            if which == 0 {
+                                s.prefetch(product.ahead.wrapping_add(p * product.ahead_stride + index * pace));
+                            }
+                            let step = product.weights.add(p * product.panel_stride + index * F16::STEP_BYTES);
+                            let mut column = std::array::from_fn(|t| sums[t][p]);
+                            s.add_f16_products::<T>(&*step.cast::<[u16; LANES]>().add(which), &values, &mut column);
+                            for t in 0..T {
+                                sums[t][p] = column[t];
+                            }
+                        }
+                    }
+                },
+            );
+        }
+    }
+}

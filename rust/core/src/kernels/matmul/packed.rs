@@ -6,11 +6,12 @@
 
 use bytemuck::{Pod, Zeroable, cast};
 
+use super::codes::eight_times;
 use super::float_tile::Bf16;
 use super::input::FloatChunk;
 use super::tile::{DEPTH, LINE_BYTES};
-use super::work::{STREAM_LEAD_BYTES, STREAMS, Work};
-use crate::kernels::isa::{Isa, LANES, Simd, with_simd};
+use super::work::{Part, STREAMS, Work};
+use crate::kernels::isa::{Isa, LANES, Simd, opaque, with_simd};
 
 /// The values of a row in a group, and the bytes of a panel's.
 pub const GROUP: usize = 8;
@@ -155,84 +156,147 @@ pub struct PackedChunk<S: Simd> {
 }
 
 impl<S: Simd> PackedChunk<S> {
-    /// Calls `take(step, pairs)` for the four steps of a group, which the chunk must have.
+    /// The two steps of a half of a group, which the chunk must have. Unless it `may_escape`, it must not have.
     #[inline(always)]
-    unsafe fn group(&self, group: usize, mut take: impl FnMut(usize, S::I)) {
+    unsafe fn half(&self, group: usize, half: usize, may_escape: bool) -> [S::I; 2] {
         // SAFETY: the caller's promise.
         let line = |line| unsafe { self.groups.add(group * GROUP_BYTES + line * LINE_BYTES).cast::<S::I>().read() };
         let s = self.s;
-        for half in 0..2 {
-            let highs = if self.escapes.halves >> (2 * group + half) & 1 == 0 {
-                s.look_up(self.table, s.and(s.shr(line(0), 4 * half as u32), s.splat_bits(0x0f0f_0f0f)))
-            } else {
-                #[cold]
-                fn place(escapes: Escapes, half: usize) -> usize {
-                    escapes.place(half).unwrap_or_default()
-                }
-                // SAFETY: the list has a line for each bit that is set.
-                unsafe { self.side.add(place(self.escapes, 2 * group + half)).cast::<S::I>().read() }
-            };
-            let [first, second] = s.zip_bytes(line(1 + half), highs);
-            take(2 * half, first);
-            take(2 * half + 1, second);
-        }
+        let highs = match self.escapes.place(2 * group + half).filter(|_| may_escape) {
+            // SAFETY: the list has a line for each bit that is set.
+            Some(place) => unsafe { self.side.add(place).cast::<S::I>().read() },
+            None => s.look_up(self.table, s.and(s.shr(line(0), 4 * half as u32), s.splat_bits(0x0f0f_0f0f))),
+        };
+        s.zip_bytes(line(1 + half), highs)
     }
 
     /// Calls `take(step, pairs)` for the first `depth` values, which the chunk must have.
     #[inline(always)]
     pub unsafe fn read(&self, depth: usize, mut take: impl FnMut(usize, S::I)) {
-        for group in 0..(depth / GROUP).min(DEPTH / GROUP) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.group(
-                    group,
-                    #[inline(always)]
-                    |step, pairs| take(4 * group + step, pairs),
-                )
-            };
-        }
+        for_each_group(
+            depth,
+            self.escapes.halves,
+            #[inline(always)]
+            |group, may_escape| {
+                for half in 0..2 {
+                    // SAFETY: the caller's promise.
+                    let [first, second] = unsafe { self.half(group, half, may_escape) };
+                    take(4 * group + 2 * half, first);
+                    take(4 * group + 2 * half + 1, second);
+                }
+            },
+        );
     }
 }
 
-/// Multiplies `T` tokens with up to [`STREAMS`] panels, which take turns group by group and are unpacked in registers.
-///
-/// # Safety
-/// `work` must be valid, with a packed matrix and `T` tokens of f32.
+/// Calls `visit(group, may_escape)` with the second as a constant, so that the usual group has no branch.
 #[inline(always)]
-pub unsafe fn stream<S: Simd, const T: usize>(s: S, work: &Work) {
-    let (whole, packed) = (work.whole, work.matrix.packed.as_ref().expect("the caller's promise"));
-    assert!(whole.panels <= STREAMS);
-    for chunk in 0..whole.depth.div_ceil(DEPTH) {
-        // SAFETY: the input has this chunk.
-        let input = unsafe { &*whole.input.cast::<[FloatChunk; T]>().add(chunk) };
-        // SAFETY: each is one of the strip's panels.
-        let panels: [_; STREAMS] = std::array::from_fn(|panel| unsafe {
-            let panel = panel.min(whole.panels - 1);
-            let groups = whole.weights.add(panel * whole.panel_stride + chunk * whole.ahead_bytes);
-            packed.chunk(s, work.strip.panel(panel), chunk, groups)
-        });
-        for group in 0..DEPTH.min(whole.depth - chunk * DEPTH) / GROUP {
-            for (panel, weights) in panels[..whole.panels].iter().enumerate() {
-                let ahead = weights.groups.wrapping_add(group * GROUP_BYTES + STREAM_LEAD_BYTES);
-                (0..3).for_each(|line| s.prefetch(ahead.wrapping_add(line * LINE_BYTES)));
-                // SAFETY: the panel has this group, and `T` tokens have its sums.
-                unsafe {
-                    let mut sums: [S::F; T] = std::array::from_fn(|t| whole.sums::<S>(t, panel).read());
-                    weights.group(
-                        group,
-                        #[inline(always)]
-                        |step, pairs| {
-                            for which in 0..2 {
-                                for t in 0..T {
-                                    let value = s.splat(input[t].0[group * GROUP + 2 * step + which]);
-                                    sums[t] = s.mul_add(Bf16::widen(s, pairs, which), value, sums[t]);
-                                }
-                            }
-                        },
-                    );
-                    (0..T).for_each(|t| whole.sums::<S>(t, panel).write(sums[t]));
+fn for_each_group(depth: usize, mut escaped_halves: u64, mut visit: impl FnMut(usize, bool)) {
+    #[cold]
+    fn seldom() {}
+    for group in 0..(depth / GROUP).min(DEPTH / GROUP) {
+        if escaped_halves & 3 == 0 {
+            visit(group, false);
+        } else {
+            seldom();
+            visit(group, true);
+        }
+        escaped_halves >>= 2;
+    }
+}
+
+/// Adds one chunk of `P` panels to the sums of `T` tokens from `first` on, unpacking in registers.
+///
+/// If the strip has fewer panels, its last stands in for the others. Each panel's prefetch moves on by `pace` a group.
+#[inline(always)]
+unsafe fn tile<S: Simd, const P: usize, const T: usize>(s: S, work: &Work, part: &Part, first: usize, pace: usize) {
+    let (product, packed) = (&part.product, work.matrix.packed.as_ref().expect("the caller's promise"));
+    let panels: [usize; P] = std::array::from_fn(|panel| panel.min(product.panels - 1));
+    // SAFETY: the caller vouches for the tokens, and the part has these panels.
+    s.enter(
+        #[inline(always)]
+        || unsafe {
+            let input = product.input.cast::<FloatChunk>().add(first).cast::<[FloatChunk; T]>();
+            let chunk = |panel: usize| {
+                let groups = product.weights.add(panel * product.panel_stride);
+                packed.chunk(s, work.strip.panel(part.panel + panel), part.chunk, groups)
+            };
+            let (mut chunks, mut sums, mut escaped_halves) = ([chunk(0); P], [[S::F::zeroed(); T]; P], 0);
+            for p in 0..P {
+                chunks[p] = PackedChunk { table: chunks[0].table, ..if p == 0 { chunks[0] } else { chunk(panels[p]) } };
+                escaped_halves |= chunks[p].escapes.halves;
+                for t in 0..T {
+                    sums[p][t] = product.sums::<S>(first + t, panels[p]).read();
                 }
             }
+            let lead = product.ahead.addr().wrapping_sub(product.weights.addr());
+            for_each_group(
+                product.depth,
+                escaped_halves,
+                #[inline(always)]
+                |group, may_escape| {
+                    eight_times(
+                        #[inline(always)]
+                        |turn| {
+                            let (half, p) = (turn / STREAMS, turn % STREAMS);
+                            if p >= P {
+                                return;
+                            }
+                            for line in 2 * half..2 + half {
+                                s.prefetch(chunks[p].groups.wrapping_add(lead + group * pace + line * LINE_BYTES));
+                            }
+                            let groups = if P > 1 { opaque(chunks[p].groups) } else { chunks[p].groups };
+                            let pairs = PackedChunk { groups, ..chunks[p] }.half(group, half, may_escape);
+                            let input = &*if P > 1 { opaque(input) } else { input };
+                            for value in 0..4 {
+                                let weights = Bf16::widen(s, pairs[value / 2], value % 2);
+                                for t in 0..T {
+                                    let input = s.splat(input[t].0[group * GROUP + 4 * half + value]);
+                                    sums[p][t] = s.mul_add(weights, input, sums[p][t]);
+                                }
+                            }
+                            for t in (0..T).filter(|_| P > 1) {
+                                sums[p][t] = cast(s.pinned(cast(sums[p][t])));
+                            }
+                        },
+                    )
+                },
+            );
+            for p in 0..P {
+                for t in 0..T {
+                    product.sums::<S>(first + t, panels[p]).write(sums[p][t]);
+                }
+            }
+        },
+    )
+}
+
+/// The most tokens that [`multiply`] takes: two tiles. With more, unpacking once into scratch pays.
+pub const UNPACKED_IN_TILES: usize = 8;
+
+/// # Safety
+/// `work` must be valid, with a packed matrix and f32 input.
+#[inline(always)]
+pub unsafe fn multiply<S: Simd>(s: S, work: &Work) {
+    let tokens = work.whole.tokens;
+    let run = |part: &Part, first, count, pace| {
+        // SAFETY: these tokens are among the work's.
+        unsafe {
+            match count {
+                1 => tile::<S, STREAMS, 1>(s, work, part, first, pace),
+                2 => tile::<S, 2, 2>(s, work, part, first, pace),
+                3 => tile::<S, 1, 3>(s, work, part, first, pace),
+                4 => tile::<S, 1, 4>(s, work, part, first, pace),
+                _ => panic!("no tile takes {count} tokens"),
+            }
         }
-    }
+    };
+    work.for_each_part(size_of::<FloatChunk>(), (STREAMS / tokens).max(1), |mut part| {
+        if tokens <= 4 {
+            return run(&part, 0, tokens, GROUP_BYTES);
+        }
+        run(&part, 0, tokens.div_ceil(2), GROUP_BYTES / 2);
+        part.product.ahead = part.product.ahead.wrapping_add(part.product.depth / GROUP * GROUP_BYTES / 2);
+        run(&part, tokens.div_ceil(2), tokens / 2, GROUP_BYTES / 2);
+    });
 }

@@ -18,8 +18,8 @@ use crate::weights::DType;
 /// Up to this many tokens, a thread reads distant streams side by side. On Zen 3 four come a fifth faster than two.
 pub const STREAMED_TOKENS: usize = 2;
 pub const STREAMS: usize = 4;
-/// How far ahead of each stream's reads its lines are asked for. Twice this measures slower on Zen 3.
-pub const STREAM_LEAD_BYTES: usize = 512;
+/// How far ahead of each stream's reads its lines are asked for. A third of this, or twice it, is slower on Zen 3.
+pub const STREAM_LEAD_BYTES: usize = 768;
 
 /// Weights of one chunk in their open form: one panel of f32, or two of bf16 or of codes.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -203,9 +203,9 @@ impl<'a> Work<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.whole.tokens {
-                1 => packed::stream::<S, 1>(s, self),
-                2 => packed::stream::<S, 2>(s, self),
+                ..=STREAMED_TOKENS => packed::multiply(s, self),
                 _ if S::WIDENS_IN_TILES => self.opened_pairs::<S, FloatTile<Bf16>>(s),
+                ..=packed::UNPACKED_IN_TILES => packed::multiply(s, self),
                 ..=FEW_TOKENS => self.widened_pairs::<S, FloatTile<F32>>(s),
                 _ => self.widened_pairs::<S, FloatTile<F32, false>>(s),
             }

@@ -1,4 +1,4 @@
-"""Shows how a decode step grows with the KV cache, beside the time that reading the cache alone would take.
+"""Shows how a decode step's attention grows with the KV cache, beside its floor.
 
 python benches/depth.py E2B.q4_k_m.gguf
 """
@@ -19,11 +19,11 @@ def main() -> None:
     parser.add_argument("--depths", type=int, nargs="+", default=[512, 2048, 8192, 16384])
     args = parser.parse_args()
     model = infer_prof.load(args.model)
-    read_gb_s = infer_prof.machine(threads=model.threads).machine["read_gb_s"]
+    machine = infer_prof.machine(threads=model.threads).machine
     # One cache grows through all depths, where `profile -d` would fill a new one for every request.
     decoder, position = model._engine.decoder(), 0
 
-    print(f"| depth | step | attention | KV read | at {number(read_gb_s)} GB/s | GB/s | GFLOP/s |")
+    print("| depth | attention | KV read | GB/s | GFLOP/s | floor | over its floor |")
     print("|---:|---:|---:|---:|---:|---:|---:|")
     for depth in sorted(args.depths):
         decoder.record = False
@@ -33,14 +33,13 @@ def main() -> None:
             decoder.step()
         steps = decoder.take_laps()
         attention = [[lap for lap in laps if lap["component"] == "attention"] for laps in steps]
-        step_s, attention_s = (
-            statistics.median(sum(lap["seconds"] for lap in laps) for laps in each) for each in (steps, attention)
-        )
+        attention_s = statistics.median(sum(lap["seconds"] for lap in laps) for laps in attention)
         kv_bytes = sum(lap["bytes"] - lap["activation_bytes"] for lap in attention[STEPS // 2])
         flops = sum(lap["flops"] for lap in attention[STEPS // 2])
-        times = [duration(step_s), duration(attention_s), size(kv_bytes), duration(kv_bytes / read_gb_s / 1e9)]
+        floor_s = max(kv_bytes / machine["read_gb_s"], flops / machine["f32_gflop_s"]) / 1e9
         rates = [number(amount / attention_s / 1e9) for amount in (kv_bytes, flops)]
-        print("|", " | ".join([f"{depth:,}", *times, *rates]), "|", flush=True)
+        cells = [duration(attention_s), size(kv_bytes), *rates, duration(floor_s), f"{number(attention_s / floor_s)}×"]
+        print("|", " | ".join([f"{depth:,}", *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -83,8 +83,8 @@ impl Screen {
         let (isa, tokens, rows, panels) = (cpu.isa, x.count(), head.matrix.rows(), self.slopes.len());
         assert_eq!(isa.kernel(COARSE, tokens).form, Form::Bytes);
         cpu.input.set(isa, &cpu.pool, x, x.width(), [COARSE, head.matrix.dtype()].into_iter());
-        out.reshape(tokens, rows);
-        let exact_input = self.bound(cpu, x, head.matrix.dtype().is_quantized(), out);
+        out.reshape(tokens, rows).fill(f32::NEG_INFINITY);
+        let exact_input = self.bound(cpu, x, head.matrix.dtype().is_quantized());
         let Cpu { pool, input, shortlist: Shortlist { best, panels: listed }, .. } = cpu;
         let (input, then) = (&*input, cap.map_or(Then::Nothing, Then::SoftCap));
         let read = |listed: &[usize], out: &mut Rows| {
@@ -133,8 +133,8 @@ impl Screen {
         }
     }
 
-    /// Fills the shortlist's bounds, and `out` with -∞. Returns the input as the head's own kernel will see it.
-    fn bound(&self, cpu: &mut Cpu, x: &Rows, head_takes_bytes: bool, out: &mut Rows) -> Rows {
+    /// Fills the shortlist's bounds. Returns the input as the head's own kernel will see it.
+    fn bound(&self, cpu: &mut Cpu, x: &Rows, head_takes_bytes: bool) -> Rows {
         let (isa, input, tokens, rows) = (cpu.isa, &cpu.input, x.count(), self.coarse.rows());
         let mut exact = x.clone();
         let mut lengths = Vec::with_capacity(tokens);
@@ -147,8 +147,7 @@ impl Screen {
             lengths.push([vector::length(isa, row), vector::length(isa, &errors)]);
         }
         let strips = Strips::new(isa, cpu.pool.threads(), rows, tokens);
-        let (best, out) =
-            (Disjoint::new(grown(&mut cpu.shortlist.best, self.slopes.len() * tokens)), Disjoint::new(out));
+        let best = Disjoint::new(grown(&mut cpu.shortlist.best, self.slopes.len() * tokens));
         cpu.pool.run(strips.count(), |task| {
             let strip = strips.get(task);
             with_sums(tokens, strip, |sums| {
@@ -158,13 +157,9 @@ impl Screen {
                 for (token, (sums, lengths)) in sums.chunks_exact(strip.panels()).zip(&lengths).enumerate() {
                     for (sums, first) in sums.iter().zip(strip.first_rows()) {
                         let bounds = vector::largest_bound(isa, &sums.0, &self.slopes[first / LANES].0, *lengths);
-                        let count = LANES.min(rows - first);
-                        let (place, start) = (first / LANES * tokens + token, token * rows + first);
+                        let place = first / LANES * tokens + token;
                         // SAFETY: a panel belongs to one task.
-                        unsafe {
-                            best.part(place..place + 1)[0] = bounds;
-                            out.part(start..start + count).fill(f32::NEG_INFINITY);
-                        }
+                        unsafe { best.part(place..place + 1)[0] = bounds };
                     }
                 }
             })

@@ -3,9 +3,9 @@
     python benches/speed_table.py --e2b E2B_FOLDER E2B-BF16.gguf --ik-bench PATH/llama-bench
 
 llama.cpp's own quantiser writes the Q8_0 and Q4_K_M files, beside the GGUF, and they are kept. Without --e2b only
-SmolLM2 runs, which is downloaded. Each setting of a peer takes turns with the native engine, and a row shows the setting
-of llama.cpp, and that of any other peer, that did best against it. It needs the extras `test` and `llama-cpp`. OpenVINO
-runs if openvino-genai is installed, and ik_llama.cpp if its llama-bench is named.
+SmolLM2 runs, which is downloaded. Each setting of a peer takes turns with the native engine, and a row shows the
+setting of llama.cpp, and that of any other peer, that did best against it. It needs the extras `test` and `llama-cpp`.
+OpenVINO runs if openvino-genai is installed, and ik_llama.cpp if its llama-bench is named.
 """
 
 import argparse

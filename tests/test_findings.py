@@ -28,11 +28,13 @@ CONFIG = {
 
 @pytest.fixture
 def model(tmp_path, monkeypatch, probes):
-    """A name that a shell would stumble over, on a machine of two cores with every instruction kind."""
+    """A name that a shell would stumble over, on a machine of two cores with every number format."""
     describe, peaks = hardware.describe, {"f32": 100e9, "bf16": 100e9, "int8": 400e9, "int6": 800e9}
     two_cores = {"cores": 2, "usable_cpus": 2, "cpu_quota": None}
     monkeypatch.setattr(hardware, "describe", lambda threads: describe(threads) | two_cores)
-    monkeypatch.setattr(_core, "peak_flops", lambda threads, *_: {kind: [threads * peaks[kind]] for kind in peaks})
+    monkeypatch.setattr(
+        _core, "peak_flops", lambda threads, *_: {kind: ("", [threads * peaks[kind]]) for kind in peaks}
+    )
     folder = tmp_path / "it's a $model"
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG))
@@ -96,6 +98,32 @@ def test_predicted_weight_bytes_are_those_that_the_engine_then_reads(model, reci
     for key, (_, size_bytes, kind) in predicted.items():
         assert size_bytes == pytest.approx(real[key]["bytes"] - real[key]["activation_bytes"], rel=0.01)
         assert list(real[key]["flops_by_kind"]) == [kind]
+
+
+def test_quantised_weights_promise_no_faster_prefill_on_amx(model):
+    report = at_half_efficiency(profile(model, prompt_tokens=256), attention_s=0.0)
+    run, ceilings = report.runs[0], report.machine["ceilings"][0]
+
+    def speedup(isa):
+        run["settings"]["isa"] = isa
+        return run["phases"]["prefill"]["seconds"] / forecasts.with_weights(
+            run, "prefill", report.model, "q8_0", ceilings
+        )
+
+    assert speedup("avx2") > 2
+    assert speedup("amx") == pytest.approx(1, abs=0.1)
+
+
+def test_a_screened_head_is_predicted_to_stay_as_it_is(smollm2, probes):
+    def head_bytes(report):
+        (span,) = (span for span in report.runs[0]["phases"]["decode"]["spans"] if span["component"] == "lm_head")
+        return span["bytes"] - span["activation_bytes"]
+
+    settings = {"prompt": "The capital of France is", "random_weights": False, "prompt_tokens": None}
+    report = profile(smollm2, **settings)
+    _, predicted, _ = forecasts.converted_bytes(report.runs[0], report.model, "q8_0")[None, "lm_head"]
+    assert predicted == pytest.approx(head_bytes(profile(smollm2, weights="q8_0", **settings)), rel=0.15)
+    assert head_bytes(report) < 49152 * 576
 
 
 def test_twice_the_ceilings_predict_half_the_time_of_the_products(model):

@@ -5,6 +5,7 @@ import time
 import infer_prof
 import pytest
 from infer_prof import _core
+from infer_prof.experiments import ceilings
 from support.probes import L3, MEMORY
 from support.reports import codes, message, prose
 from support.scripted import scripted
@@ -47,6 +48,22 @@ def test_small_weights_meet_a_cache_only_if_the_whole_pass_fits_in_it(probes):
     assert rows(profile(small, (1, "ffn_down", 0.5, 0, GB, 0, "f32")))["o_proj"]["floor_s"] == pytest.approx(
         1e7 / MEMORY
     )
+
+
+def test_a_part_in_a_cache_is_held_to_that_cache_even_if_the_probe_lost_its_room(probes, monkeypatch):
+    def read_bandwidth(threads, size_bytes, repeat):
+        return [L3 if size_bytes < 8 << 20 else MEMORY]
+
+    monkeypatch.setattr(_core, "read_bandwidth", read_bandwidth)
+    data = infer_prof.bench(runtimes=scripted("a", in_process=True), threads=1, repeat=1).data
+    data["machine"] |= {"cache_bytes": {"L2": 1 << 20, "L3": 32 << 20}, "ceilings": []}
+    work = {"flops": 0, "flops_by_kind": {}, "activation_bytes": 0, "layer": 0, "threads": 1}
+    data["parts"] = [
+        {"name": "kv_sharing", "samples": [1e6 / rate], "bytes": 10**6, "working_set_bytes": size, **work}
+        for size, rate in ((19 << 20, 1.85 * MEMORY), (64 << 20, 0.9 * MEMORY))
+    ]
+    ceilings.measure(data, lambda _: None)
+    assert [part["efficiency"] for part in data["parts"]] == pytest.approx([1.85 * MEMORY / L3, 0.9])
 
 
 def test_each_thread_count_has_its_own_ceilings(probes):

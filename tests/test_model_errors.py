@@ -233,7 +233,7 @@ def test_a_broken_tokenizer_stops_text_but_not_ids(folder):
     cut(folder / "tokenizer.json", 500)
     model = infer_prof.load(folder)
     assert len(model.generate([1, 2], 3, stop_ids=())) == 3
-    with pytest.raises(ModelError, match=r"tokenizer\.json is no tokenizer"):
+    with pytest.raises(ModelError, match=r"tokenizer\.json is not valid JSON"):
         model.encode("Hello")
     (folder / "tokenizer.json").write_text(POINTER)
     with pytest.raises(ModelError, match=r"tokenizer\.json is a Git LFS pointer"):

@@ -1,11 +1,13 @@
 """`profile`, `bench`, `gemma` and `machine` on the real engine, and beside real peers."""
 
+import gc
 import os
 import shutil
 
 import infer_prof
 import pytest
 from infer_prof import InferProfError, _core
+from infer_prof.experiments import ceilings
 from infer_prof.reports.schema import COMPONENTS
 from support import tiny
 from support.peers import require
@@ -138,6 +140,17 @@ def test_gemma_shows_all_its_sections_in_80_columns(tiny_gemma4):
     ):
         assert words in prose(report)
     assert report.data["status"] == "ok"
+
+
+def test_gemma_frees_its_model_before_the_probes_take_their_memory(tiny_gemma4, monkeypatch):
+    def models():
+        return sum(type(each) is infer_prof.Model for each in gc.get_objects())
+
+    gc.collect()
+    before, counts, probe = models(), [], ceilings.probe
+    monkeypatch.setattr(ceilings, "probe", lambda *args: (counts.append(models()), probe(*args)))
+    infer_prof.gemma(tiny_gemma4, **SMALL)
+    assert set(counts) == {before}
 
 
 def test_the_prediction_is_that_of_transformers(tiny_gemma4, model):

@@ -72,6 +72,9 @@ def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], pro
     samples = defaultdict(list, {read["working_set_bytes"]: read["samples"] for read in ceilings["read"]})
     caches = [threads * size for size in _CACHE_SETS_BYTES]
     largest = max(samples, default=0) or memory_set_bytes(machine, threads)
+    if level_2_bytes := machine["cache_bytes"].get("L2"):
+        resident_bytes = min(2 * threads * level_2_bytes, max(machine["cache_bytes"].values()) // 4)
+        caches.append(ceilings.setdefault("resident_set_bytes", _rounded(resident_bytes)))
     sizes = {*caches, *(_rounded(size) for size in working_sets_bytes if size > caches[0])}
     for size in [*sorted(size for size in sizes if size < largest), largest]:
         samples[size] = samples[size] + _read_samples(threads, size, size == largest, _period())

@@ -8,7 +8,7 @@ from infer_prof.reports import breakdown, comparison, floors, names, stats
 from infer_prof.reports.metrics import PHASE_METRICS
 from infer_prof.reports.schema import Finding, Forecast, ReportData
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""
 
 _LEAST_SPEEDUP = 1.1

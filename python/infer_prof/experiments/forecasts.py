@@ -3,7 +3,7 @@
 from infer_prof.reports import breakdown, floors
 from infer_prof.reports.schema import Ceilings, ModelInfo, Phase, Run, Span
 
-# Bytes a weight and instruction kind, as in rust/core/src/weights/recipe.rs. They are not asked of the engine, because
+# Bytes a weight and number format, as in rust/core/src/weights/recipe.rs. They are not asked of the engine, because
 # `verify` must work out the same findings from a saved report when the engine has changed.
 _Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")
 RECIPES = {"q8_0": _Q8_0, "q4_0": _Q4_0}
@@ -17,7 +17,7 @@ def _stored_bytes(span: Span) -> int:
 
 
 def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int | None, str], tuple[int, float, str]]:
-    """(layer, component) -> the bytes that a decode step reads, those it would read, and the instruction kind."""
+    """(layer, component) -> the bytes that a decode step reads, those it would read, and the number format."""
     hidden_size, result = model.get("hidden_size") or 0, {}
     decode = (run["phases"] or {}).get("decode")
     if decode is None or not hidden_size or hidden_size % _BLOCK_VALUES:
@@ -30,7 +30,11 @@ def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int |
             if span["component"] == "ple" and span["layer"] is None:  # Its projection keeps the stored type.
                 continue
             weights = span["flops"] / 2 / run["settings"]["batch"]
-            result[span["layer"], span["component"]] = _stored_bytes(span), weights * weight_bytes, kind
+            new_bytes = weights * weight_bytes
+            # A screened head reads under 8 bits a weight, and in Q8_0 it would be screened too.
+            if span["component"] == "lm_head" and recipe == "q8_0" and _stored_bytes(span) < new_bytes:
+                new_bytes, kind = _stored_bytes(span), "int6"
+            result[span["layer"], span["component"]] = _stored_bytes(span), new_bytes, kind
     return result
 
 
@@ -55,6 +59,9 @@ def with_weights(run: Run, name: str, model: ModelInfo, recipe: str, ceilings: C
     total_s = phases[name]["seconds"]
     for span in products(phases[name]):
         old_bytes, new_bytes, kind = converted[span["layer"], span["component"]]
+        # AMX widens quantised weights for a prompt, so they are no faster there than bf16.
+        if name == "prefill" and run["settings"].get("isa") == "amx" and span["component"] != "lm_head":
+            kind = "bf16"
         read_s = _stored_bytes(span) / read_bytes_s
         old_s = read_s + slowness * at_peak_s(span)
         new_s = read_s * new_bytes / old_bytes + slowness * (span["flops"] or 0) / peaks[kind]

@@ -49,6 +49,8 @@ class Ceilings(TypedDict):
     """Number format -> operations a second, with the CPU's best instruction for it."""
     instructions: NotRequired[dict[str, str]]
     """Number format -> that instruction."""
+    resident_set_bytes: NotRequired[int]
+    """A working set of `read` that is beyond L2, and small enough to stay in the last cache whoever else uses it."""
     probe_cpus: float
     """CPU time / wall time during the best probe of `peak`. Well under `threads`, other programs were in its way."""
 

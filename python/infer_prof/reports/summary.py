@@ -124,8 +124,11 @@ def _parts(data: ReportData) -> None:
     for part in parts:
         part["seconds"] = statistics.median(part["samples"])
         part["in_cache"] = None if largest_cache_bytes is None else part["working_set_bytes"] <= largest_cache_bytes
-        limits = floors.Limits.of(floors.ceilings_at(machine, machine["threads"]), part["working_set_bytes"])
-        floors.set_floor(part, part["seconds"], limits)
+        ceilings, set_bytes = floors.ceilings_at(machine, machine["threads"]), part["working_set_bytes"]
+        # Others use that cache too, so a probe as large as the part may find no room where the part had found some.
+        if ceilings and part["in_cache"]:
+            set_bytes = min(set_bytes, ceilings.get("resident_set_bytes", set_bytes))
+        floors.set_floor(part, part["seconds"], floors.Limits.of(ceilings, set_bytes))
 
 
 def _kv_sharing(data: ReportData) -> None:

@@ -19,11 +19,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import infer_prof
-from infer_prof import Report, defaults
+from infer_prof import Report
 from infer_prof.models import TransformersSource, resolve
+from infer_prof.reports import summary
 from infer_prof.reports.schema import PHASES, Change
 
-SLOWDOWN = 1.2
+SLOWDOWN, UNIFORM_SLOWDOWN = 1.2, 1.15
 LARGE_SHARE = 0.1
 
 
@@ -52,12 +53,24 @@ def stretched(report: Report, phase: str, component: str) -> Report:
     return Report(data)
 
 
-def real_changes(old: Report, new: Report, noise: float) -> list[Change]:
+def slower(report: Report) -> Report:
+    data = copy.deepcopy({**report.data, "runs": [{**report.runs[0], "events": []}]})
+    for repeat in data["runs"][0]["repeats"]:
+        repeat["arrivals_s"] = [UNIFORM_SLOWDOWN * seconds for seconds in repeat["arrivals_s"]]
+    summary.summarise(data)
+    return Report(data)
+
+
+def passes(old: Report, new: Report, noise: float | None) -> bool:
+    return infer_prof.diff(old, new, noise=noise, fail_above=10).data["status"] == "ok"
+
+
+def real_changes(old: Report, new: Report, noise: float | None) -> list[Change]:
     changes = infer_prof.diff(old, new, noise=noise).data["diff"]["pairs"][0]["changes"]
     return [change for change in changes if change["verdict"] in ("slower", "faster")]
 
 
-def is_named(old: Report, new: Report, phase: str, component: str, noise: float) -> bool:
+def is_named(old: Report, new: Report, phase: str, component: str, noise: float | None) -> bool:
     return any(
         (change["phase"], change["verdict"]) == (phase, "slower") and component in change["name"].split("+")
         for change in real_changes(old, new, noise)
@@ -68,10 +81,12 @@ def row(title: str, outcomes: list[bool]) -> str:
     return f"| {title} | {sum(outcomes)} of {len(outcomes)} | {statistics.fmean(outcomes):.1%} |"
 
 
-def table(reruns: list[Report], wider: list[Report], noise: float) -> Iterator[str]:
+def table(reruns: list[Report], wider: list[Report], noise: float | None) -> Iterator[str]:
     yield "| Case | Diffs | Rate |\n|---|--:|--:|"
     pairs = list(itertools.combinations(reruns, 2))
     yield row("False alarm: any change called real on a rerun", [bool(real_changes(*pair, noise)) for pair in pairs])
+    yield row("A rerun passes `--fail-above 10`", [passes(*pair, noise) for pair in pairs])
+    yield row("A rerun that is 15% slower passes it", [passes(old, slower(new), noise) for old, new in pairs])
     if wider:
         outcomes = [is_named(old, new, "decode", "lm_head", noise) for old in reruns for new in wider]
         yield row("Named: decode `lm_head`, with a 20% larger vocabulary", outcomes)
@@ -92,7 +107,7 @@ def main() -> None:
     parser.add_argument("--reruns", type=int, default=10, help="processes that do the same work (default: 10)")
     parser.add_argument("--slowed", type=int, default=3, help="processes with the larger vocabulary (default: 3)")
     parser.add_argument("-p", "--prompt-tokens", default="64")
-    parser.add_argument("--noise", type=float, default=defaults.NOISE_PERCENT, help="as in diff")
+    parser.add_argument("--noise", type=float, help="as in diff")
     args = parser.parse_args()
     if args.reruns < 4:
         parser.error("--reruns must be 4 or more")
@@ -116,7 +131,7 @@ def main() -> None:
         medians = [report.runs[0]["metrics"][name]["median"] for report in reruns]
         spread = statistics.stdev(medians) / statistics.fmean(medians)
         print(f"{title} varied by {spread:.1%} between the {len(reruns)} processes.")
-    print(f"`diff` allowed for {args.noise:g}%. The diffs share reports, so they are not independent.\n")
+    print("The diffs share reports, so they are not independent.\n")
     print(*table(reruns, wider, args.noise), sep="\n")
 
 

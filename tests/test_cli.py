@@ -76,7 +76,9 @@ def test_flags_reach_the_run(run, tiny_llama):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_file_reads_the_same_in_any_usual_encoding(run, tiny_llama, tmp_path, encoding):
     (tmp_path / "prompt").write_bytes("café\r\nau lait".encode(encoding))
-    _, out, _ = run("bench", tiny_llama, "--prompt-file", tmp_path / "prompt", "--repeat", "1", "--json")
+    _, out, _ = run(
+        "bench", tiny_llama, "--prompt-file", tmp_path / "prompt", "--repeat", "1", "--keep-prompt", "--json"
+    )
     assert json.loads(out)["settings"]["prompt"] == "café\nau lait"
 
 

@@ -27,8 +27,11 @@ def base(probes):
     return infer_prof.profile(runtimes=runtime, prompt_tokens=8, new_tokens=2, threads=1)
 
 
-def rerun(base, rng=None, drift=1.0, slowed=lambda span: 1.0):
-    """As another process would measure it. `rng` adds drift, and noise by request, by component and by stall."""
+def rerun(base, rng=None, drift=1.0, slowed=lambda span: 1.0, quiet=False):
+    """As another process would measure it. `rng` adds drift, and noise by request, by component and by stall.
+
+    The ceilings drift too, but they are probed at another moment.
+    """
 
     def noise(spread):
         return math.exp(rng.gauss(0, spread)) if rng else 1.0
@@ -36,12 +39,15 @@ def rerun(base, rng=None, drift=1.0, slowed=lambda span: 1.0):
     data = copy.deepcopy(base.data)
     run = data["runs"][0]
     for name, phase in run["phases"].items():
-        level, own = drift * noise(0.1), {component: noise(0.01) for component in (*SHARES, "other")}
-        paces = [level * noise(0.05) for _ in phase["samples"]]
+        level, own = drift * noise(0.015 if quiet else 0.1), {each: noise(0.01) for each in (*SHARES, "other")}
+        paces = [level * noise(0.01 if quiet else 0.05) for _ in phase["samples"]]
+        (ceilings,), speed = data["machine"]["ceilings"], noise(0.015 if quiet else 0.05) / level
+        samples = ceilings["read"][-1]["samples"] if name == "decode" else ceilings["peak"]["f32"]
+        samples[:] = [rate * speed for rate in samples]
         for span in phase["spans"]:
             scale = own[span["component"]] * (slowed(span) if name == "decode" else 1.0)
             span["samples"] = [
-                seconds * scale * pace * noise(0.02) * (3 if rng and rng.random() < 0.02 else 1)
+                seconds * scale * pace * noise(0.02) * (3 if rng and not quiet and rng.random() < 0.02 else 1)
                 for seconds, pace in zip(span["samples"], paces, strict=True)
             ]
         phase["samples"] = [sum(times) for times in zip(*(span["samples"] for span in phase["spans"]), strict=True)]
@@ -59,7 +65,16 @@ def slowing(field, value, factor):
 
 def verdicts(report):
     changes = [change for pair in report.data["diff"]["pairs"] for change in pair["changes"]]
-    return {(each["phase"], each["name"]): each["verdict"] for each in changes if each["verdict"] != "same"}
+    return {
+        (each["phase"], each["name"]): each["verdict"] for each in changes if each["verdict"] in ("slower", "faster")
+    }
+
+
+def slower_by(report, factor):
+    """The code, and not the machine."""
+    slower = rerun(report, drift=factor)
+    slower.data["machine"] = report.machine
+    return slower
 
 
 def bench(*runtimes, **settings):
@@ -113,9 +128,74 @@ def test_a_component_that_others_overtook_is_not_slower(base):
     assert (report.data["status"], set(verdicts(report).values())) == ("ok", {"faster"})
 
 
+def test_by_default_a_quiet_machine_shows_15_percent_and_reruns_pass(base):
+    rng, trials = random.Random(2), 60
+    alarms = found = 0
+    for _ in range(trials):
+        old, new = rerun(base, rng, quiet=True), rerun(base, rng, quiet=True)
+        report = infer_prof.diff(old, new, fail_above=10)
+        alarms += bool(verdicts(report)) or report.data["status"] != "ok"
+        report = infer_prof.diff(old, slower_by(new, 1.15), fail_above=10)
+        assert report.data["status"] == "failed"
+        found += "slower" in verdicts(report).values()
+    assert alarms < 0.05 * trials
+    assert found >= 0.9 * trials
+
+
+def test_a_noisy_machine_passes_no_regression(base):
+    rng = random.Random(3)
+    for _ in range(30):
+        report = infer_prof.diff(rerun(base, rng), slower_by(rerun(base, rng), 1.4), fail_above=10)
+        assert report.data["status"] == "failed"
+        assert "No change" not in prose(report)
+
+
+def test_a_slower_machine_is_neither_a_regression_nor_a_pass(base):
+    report = infer_prof.diff(base, rerun(base, drift=1.3), fail_above=10)
+    assert (verdicts(report), report.data["status"]) == ({}, "failed")
+    for words in ("ceilings moved by up to -23%", "Can't tell", "over 10% is not ruled out"):
+        assert words in prose(report)
+
+
+@pytest.mark.parametrize(
+    ("new", "settings", "said"),
+    [
+        ({"fault": "unavailable"}, {"depth": [0, 8]}, "Only OLD has results for a -d 0, a -d 8"),
+        ({}, {"depth": 0}, "Only OLD has results for a -d 8"),
+        ({}, {"depth": [0, 8, 16]}, "Only NEW has results for a -d 16"),
+        ({}, {"depth": [0, 9]}, "did other work in NEW than in OLD: depth (9 against 8)"),
+        ({"tokens_a_chunk": 3}, {"depth": [0, 8]}, "has tpot_s in only one report"),
+    ],
+)
+def test_what_was_not_compared_has_not_passed(new, settings, said):
+    report = infer_prof.diff(bench(script(), depth=[0, 8]), bench(script(**new), **settings), fail_above=10)
+    assert report.data["status"] == "failed"
+    assert said in prose(report)
+    assert "Passed" not in prose(report)
+
+
+def test_a_diff_gives_the_times_that_each_report_gives(base):
+    new = rerun(base, random.Random(4))
+    new.runs[0]["phases"]["decode"]["spans"][0]["samples"][0] *= 30
+    summary.summarise(new.data)
+    changes = infer_prof.diff(base, new).data["diff"]["pairs"][0]["changes"]
+    shown = {each["name"]: each["new_s"] for each in changes if each["phase"] != "prefill"}
+    own = {row["component"]: row["seconds"] for row in new.components()}
+    own |= {f"L{row['layer']}": row["seconds"] for row in new.layers()}
+    own |= {name: new.runs[0]["metrics"][name]["median"] for name in ("ttft_s", "tpot_s", "latency_s")}
+    assert shown == pytest.approx(own)
+    assert all(each["change"]["value"] == pytest.approx(each["new_s"] / each["old_s"] - 1) for each in changes)
+
+
+def test_a_ratio_in_bench_allows_for_the_noise_between_loads():
+    (comparison,) = bench(script(), script("b", tpot_s=0.103)).data["comparisons"]
+    ratio = comparison["ratios"]["decode_tok_s"]
+    assert ratio["low"] < ratio["value"] < 1 < ratio["high"] < 1.04
+
+
 def test_less_noise_finds_a_smaller_change(base):
-    new = rerun(base, drift=1.1)
-    assert not verdicts(infer_prof.diff(base, new))
+    new = slower_by(base, 1.1)
+    assert not verdicts(infer_prof.diff(base, new, noise=10))
     report = infer_prof.diff(base, new, noise=1)
     assert verdicts(report)[None, "tpot_s"] == "slower"
     assert report.data["diff"]["pairs"][0]["changes"][0]["change"]["value"] == pytest.approx(0.1)
@@ -179,7 +259,7 @@ def test_fusing_two_components_is_no_change(probes):
 
 def test_one_repeat_gives_no_verdict_and_passes_no_gate():
     old, new = bench(script(), repeat=1), bench(script(tpot_s=9.0))
-    assert set(verdicts(infer_prof.diff(old, new)).values()) == {"unknown"}
+    assert {each["verdict"] for each in infer_prof.diff(old, new).data["diff"]["pairs"][0]["changes"]} == {"unknown"}
     with pytest.raises(InferProfError, match="--repeat 5"):
         infer_prof.diff(old, new, fail_above=10)
 

@@ -28,7 +28,9 @@ def model(tiny_gemma4):
 
 @pytest.fixture(scope="module")
 def raced(model):
-    return infer_prof.draft(model, prompt=TEXT, chat=False, new_tokens=150, draft=FIXED, repeat=3, warmup=0)
+    return infer_prof.draft(
+        model, prompt=TEXT, keep_prompt=True, chat=False, new_tokens=150, draft=FIXED, repeat=3, warmup=0
+    )
 
 
 @pytest.fixture
@@ -202,7 +204,7 @@ def test_ctrl_c_keeps_what_had_finished(model):
         (False, {"repeat": 0}, "Repeat must be"),
         (True, {"groups": 1}, "without a model"),
         (True, {"new_tokens": 1}, "New tokens must be a whole number from 2"),
-        (True, {"new_tokens": 2048}, "context of 2048"),
+        (True, {"new_tokens": 2048}, "context holds 2048"),
         (True, {"prompt": " "}, "prompt is empty"),
         (True, {"prompt": "a", "prompt_tokens": 4}, "Give one of them"),
         (True, {"draft": "model"}, "Unknown drafter"),

@@ -67,21 +67,25 @@ def of_code(report, code):
 
 def test_every_command_runs_and_changes_what_its_finding_says(model, tmp_path):
     report = at_half_efficiency(profile(model, depth=248), attention_s=2e-5)
-    changed = set()
+    changed = []
     for finding in report.findings[:-2]:
         words = words_of(finding["command"])
         assert command(*words[1:], "--repeat", 1, "--warmup", 0, "-o", tmp_path / "test.json")[0] == 0
         before, after = (run["settings"] for run in Report.load(tmp_path / "test.json").runs)
         assert (before.pop("kv", "none"), before.pop("kv_options", {})) == ("none", {})
         assert before == report.runs[0]["settings"]
-        changed |= {
+        changed += [
             (finding["code"], after[key]) for key in ("weights", "threads", "kv") if after.get(key) != before.get(key)
-        }
+        ]
         assert "Predicted" in finding["message"]
         assert f"    {finding['command']}" in page(report).splitlines()
-    assert changed == {("weights", "q8_0"), ("weights", "q4_0"), ("threads", 2), ("cache", "snapkv:keep=0.25")}
-    speedups = [finding["prediction"]["speedup"] for finding in report.findings[:-2]]
-    assert speedups == sorted(speedups, reverse=True)
+    assert changed == [("threads", 2), ("weights", "q8_0"), ("weights", "q4_k_m"), ("cache", "snapkv:keep=0.25")]
+    measures = [words_of(finding["message"].rpartition(": ")[2])[1:] for finding in report.findings[1:-2]]
+    assert measures == [
+        ["check", str(model), "--weights", "q8_0"],
+        ["check", str(model), "--weights", "q4_k_m"],
+        ["kv", str(model), "--kv", "snapkv:keep=0.25"],
+    ]
     rerun = f"infer-prof profile {shlex.quote(str(model))} -r native -r torch -p 8 -n 3 -d 248 -t 1 --random-weights"
     assert [words_of(finding["command"]) for finding in report.findings[-2:]] == [shlex.split(rerun)] * 2
 

@@ -47,7 +47,11 @@ def test_half_precision(matrix_type, tiny_gguf):
 def test_a_gguf_is_described_as_its_original_is(tiny_gemma4, tiny_gemma4_gguf):
     source = resolve(tiny_gemma4_gguf)
     facts = describe(source, False)
-    assert facts == describe(resolve(tiny_gemma4), False) | {"name": "tiny-gemma4.gguf", "format": "gguf"}
+    assert facts == describe(resolve(tiny_gemma4), False) | {
+        "name": "tiny-gemma4.gguf",
+        "format": "gguf",
+        "peer": "llama.cpp",
+    }
     assert describe(pickle.loads(pickle.dumps(source)), False) == facts
 
 

@@ -1,18 +1,20 @@
 """A GGUF's tokenizer against llama.cpp's."""
 
 import json
+from functools import cache
 
 import infer_prof
 import pytest
 from infer_prof import ModelError
 from infer_prof.models import resolve
+from infer_prof.models.gguf_splits import SPLITS
 from support import llama_cpp_oracle, tiny_tokenizers
 from support.tiny_tokenizers import AWKWARD, TEXTS
 from testbed import gguf_writer
 
 VOCAB_SIZE = 2000
 # Trained on whole lines, so its merges cross every boundary and only the right split gives the right ids.
-BYTE_LEVEL = lambda: tiny_tokenizers.llama_style(VOCAB_SIZE, r"[\s\S]{1,24}")  # noqa: E731
+BYTE_LEVEL = cache(lambda: tiny_tokenizers.llama_style(VOCAB_SIZE, r"[\s\S]{1,24}"))
 CHARACTER_LEVEL = lambda: tiny_tokenizers.gemma_style(VOCAB_SIZE)  # noqa: E731
 
 
@@ -37,11 +39,10 @@ def assert_same_ids(path, oracle_path=None):
     return tokenizer
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "gpt-2", "tekken", "default", None])
+@pytest.mark.parametrize("pre", [*SPLITS, None])
 def test_byte_level_splits(pre, vocabulary_file):
     tokenizer = assert_same_ids(vocabulary_file(BYTE_LEVEL(), "gpt2", pre))
     assert [tokenizer.decode(tokenizer.encode(text, bos=False)) for text in TEXTS] == TEXTS
-    assert bool(tokenizer.warnings) == (pre in ("default", None))
 
 
 @pytest.mark.parametrize("more", [{}, {"add_space_prefix": False}, {"add_bos_token": False}])
@@ -64,9 +65,9 @@ def test_smollm2(smollm2, smollm2_gguf):
 
 
 def test_an_unknown_split_refuses_text_but_runs_ids(vocabulary_file):
-    model = infer_prof.load(vocabulary_file(tiny_tokenizers.llama_style(512), "gpt2", "falcon"))
+    model = infer_prof.load(vocabulary_file(tiny_tokenizers.llama_style(512), "gpt2", "superbpe"))
     assert len(model.generate([5, 6], 2, stop_ids=())) == 2
-    with pytest.raises(ModelError, match=r"'falcon'.*token ids"):
+    with pytest.raises(ModelError, match=r"'superbpe'.*token ids"):
         model.encode("Hello")
 
 

@@ -247,7 +247,7 @@ def test_unlike_settings_are_named_next_to_the_ratio():
     ("script", "code"),
     [
         ({"stops_after": 3}, "short_output"),
-        ({"tokens_a_chunk": 2}, "coalesced_tokens"),
+        ({"tokens_a_chunk": 2, "counts_chunks": True}, "coalesced_tokens"),
         ({"extra_prompt_tokens": -3}, "prompt_tokens"),
         ({"ttft_s": (9.0, 0.9, 0.8, 0.5, 0.5)}, "drift"),
         ({"ttft_s": (0.5, 0.9)}, "noisy"),

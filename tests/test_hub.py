@@ -9,8 +9,8 @@ import sys
 import infer_prof
 import pytest
 from huggingface_hub import constants
-from infer_prof import ModelError, _core
-from infer_prof.models import E2B, describe, resolve
+from infer_prof import ModelError, _core, host
+from infer_prof.models import E2B, describe, hub_gguf, resolve
 from infer_prof.models.builtin import CONFIGS
 from support import hub as hub_server
 from support import tiny
@@ -220,13 +220,74 @@ def test_a_gguf_by_revision_or_url(argument, hub):
     [
         ("acme/gguf", "acme/gguf:TAG, where TAG is one of BF16, Q2_K, Q4_K_M, Q8_0, f16"),
         ("acme/gguf:Q4_K", "no GGUF file for Q4_K.*Q4_K_M"),
-        ("acme/gguf:Q2_K", "acme/gguf:a-Q2_K.gguf, acme/gguf:b-Q2_K.gguf"),
     ],
 )
 def test_a_tag_that_picks_no_single_file(argument, message, hub, gguf_repo):
     with pytest.raises(ModelError, match=message):
         infer_prof.load(argument)
     assert not hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        (
+            "Q4_0",
+            ["x-Q4_0.gguf", *(f"{kind}-x-Q4_0.gguf" for kind in ("mtp", "dflash", "eagle3", "dspark", "imatrix"))],
+        ),
+        ("Q4_K_M", ["x-Q4_K_M-imat.gguf", "x-Q4_K_S-imat.gguf"]),
+        ("Q4_0", ["gemma-4-E2B_q4_0-it.gguf", "a-IQ4_0.gguf", "a-Q4_0_4_4.gguf"]),
+        ("Q2_K", ["a-Q2_K.gguf", "b-Q2_K.gguf"]),
+    ],
+)
+def test_a_tag_picks_the_model_whatever_else_is_cached(tag, names, hub):
+    hub.repos["acme/gguf"] = dict.fromkeys(names, b"x")
+    if "mtp" in names[1]:
+        resolve(f"acme/gguf:{names[1]}").weight_files()
+    assert [path.name for path in resolve(f"acme/gguf:{tag}").weight_files()] == names[:1]
+
+
+@pytest.mark.parametrize("fault", ["architecture", "type", "memory"])
+def test_a_gguf_is_refused_from_its_header(fault, hub, tiny_gemma4, tmp_path, monkeypatch):
+    keys, tensors = gguf_writer.contents(tiny_gemma4)
+    data = gguf_writer.write(tmp_path / "m.gguf", keys, tensors).read_bytes()
+    if fault == "architecture":
+        data = data.replace(b"gemma4", b"mamba9")
+    elif fault == "type":
+        at = data.index(b"blk.0.ffn_up.weight") + len("blk.0.ffn_up.weight") + 4 + 2 * 8
+        data = data[:at] + bytes([10]) + data[at + 1 :]
+    else:
+        monkeypatch.setattr(host, "available_memory_bytes", lambda: 1000)
+    hub.repos["acme/gguf"] = {"m-F32.gguf": data}
+    monkeypatch.setattr(hub_gguf, "_HEADER_BYTES", (100, 1000, 1 << 20))
+    said = {"architecture": "mamba9", "type": "acme/gguf:m-F32.gguf has type Q2_K", "memory": "GB of memory"}[fault]
+    with pytest.raises(ModelError, match=said):
+        infer_prof.load("acme/gguf:F32")
+    with pytest.raises(ModelError, match=said):
+        infer_prof.bench("acme/gguf:F32")
+    assert hub.starts and not hub.downloads
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_cut_file_in_the_cache_is_fetched_again(name, hub, tiny_llama, monkeypatch):
+    hub.add_folder("acme/tiny", tiny_llama)
+    path = resolve("acme/tiny").folder() / name
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(ModelError, match="hf download acme/tiny --force-download"):
+            infer_prof.load("acme/tiny").encode("a")
+    assert infer_prof.load("acme/tiny").encode("a")
+    assert path.read_bytes() == whole
+
+
+def test_an_edited_file_in_the_cache_is_left_alone(hub, tiny_llama):
+    hub.add_folder("acme/tiny", tiny_llama)
+    (path := resolve("acme/tiny").folder() / "config.json").write_text("{my edit")
+    with pytest.raises(ModelError, match="not valid JSON"):
+        infer_prof.load("acme/tiny")
+    assert path.read_text() == "{my edit"
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_refusals(tiny_llama, tiny_llama_gguf, tmp_path, capfd):
             driver.run()
 
     refused(Unavailable, "needs a GGUF", "llama.cpp", tiny_llama)
-    refused(Unavailable, "context of 2048", "llama.cpp", tiny_llama_gguf, p=2048)
+    refused(infer_prof.InferProfError, "context holds 2048", "llama.cpp", tiny_llama_gguf, p=2048)
     refused(Unavailable, "random weights", "llama.cpp", tiny_llama_gguf, random_weights=True)
     refused(Unavailable, "holds f32", "llama.cpp", tiny_llama_gguf, weights="q8_0")
     refused(infer_prof.InferProfError, "flash attention", "llama.cpp:kv_type=q4_0,flash_attn=off", tiny_llama_gguf)

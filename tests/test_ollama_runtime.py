@@ -1,4 +1,5 @@
 import json
+import time
 
 import httpx
 import infer_prof
@@ -87,11 +88,38 @@ class TestRealServer:
         assert len(sample.arrivals_s) == sample.new_tokens < 40
 
     def test_a_prompt_is_never_cut(self, tag):
-        with driven("ollama", tag, p=9000) as driver, pytest.raises(Unavailable, match="context of 8192"):
+        with (
+            driven("ollama", tag, p=9000) as driver,
+            pytest.raises(infer_prof.InferProfError, match="context holds 8192"),
+        ):
             driver.run()
         # Few words, but more tokens than the context that the workload asked for.
         with driven("ollama", tag) as driver, pytest.raises(RunFailed, match="context length"):
             driver.run("1" * 3000)
+
+    def test_a_model_that_was_loaded_keeps_its_own_keep_alive(self, ollama, tag):
+        body = {"model": tag, "keep_alive": -1, "stream": False}
+        httpx.post(f"{ollama.url}/api/generate", json=body, timeout=120, trust_env=False).raise_for_status()
+        with driven("ollama", tag) as driver:
+            driver.run()
+            assert "minutes from now" in ollama.run("ps")
+        assert "Forever" in ollama.run("ps")
+        ollama.run("stop", tag)
+
+    def test_no_parser_holds_back_a_thinking_model_s_white_space(self, ollama, tag):
+        template = (
+            "{{ range .Messages }}{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}{{ end }}"
+        )
+        body = {"model": "peer-thinking", "from": tag, "template": template, "stream": False}
+        httpx.post(f"{ollama.url}/api/create", json=body, timeout=120, trust_env=False).raise_for_status()
+        try:
+            assert "thinking" in ollama.run("show", "peer-thinking")
+            with driven("ollama", "peer-thinking") as driver:
+                answer = driver.runtime.answer("def f():\n    return 1\n\ndef g():\n    return 2\n\ndef h():", 4)
+        finally:
+            ollama.run("rm", "peer-thinking")
+        assert answer.text.startswith("\n")
+        assert len(answer.sample.arrivals_s) == 4
 
     def test_an_absent_model_lists_the_present_ones(self, tag):
         with pytest.raises(Unavailable, match=f"no model nothing.*{tag}"), driven("ollama:model=nothing"):
@@ -186,6 +214,29 @@ class TestFakeServer:
             assert driver.facts.threads is None
         asked = [body["options"] for _, body, _ in server.requests if body and "options" in body]
         assert asked and not any("num_thread" in options for options in asked)
+
+    @pytest.mark.parametrize(("runtime", "drafted"), [("ollama", 0), ("ollama:draft_tokens=3", 3)])
+    def test_it_neither_drafts_thinks_nor_unloads_unless_asked(self, server, runtime, drafted):
+        with driven(runtime, "m") as driver:
+            driver.run()
+            assert driver.facts.settings["draft_tokens"] == drafted
+            bodies = [body for path, body, _ in server.requests if path == "/api/generate"]
+        assert {(each["options"]["draft_num_predict"], each["think"], each["keep_alive"]) for each in bodies} == {
+            (drafted, False, 600)
+        }
+
+    def test_loading_is_no_part_of_the_prefill(self, server):
+        server.timed = lambda body: (200, [0.5, *sound(body)[1][:-1], done(body, load_duration=5e8)])
+        with driven("ollama", "m") as driver:
+            start_s = time.perf_counter()
+            sample = driver.run()
+        assert sample.arrivals_s[-1] < time.perf_counter() - start_s - 0.5
+        assert sample.figures["server_load_s"] == 0.5
+
+    def test_a_stream_that_is_faster_than_the_server_says_gives_no_rate(self, server):
+        server.timed = lambda body: (200, [*sound(body)[1][:-1], done(body, eval_duration=6e10)])
+        with driven("ollama", "m") as driver:
+            assert driver.run().missing.keys() >= {"decode_tok_s", "prefill_tok_s"}
 
     def test_settings_reach_every_request_alike(self, server):
         with driven("ollama:gpu_layers=7,batch_size=64", "m", p=3000, threads=3) as driver:

@@ -1,11 +1,14 @@
 import itertools
 import json
+import time
 
 import infer_prof
 import pytest
+from infer_prof.runtimes import endpoint
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from support import fake_server
 from support.fake_server import DROP, HANG
+from support.reports import prose
 from support.runtimes import driven
 from testbed.ollama import free_address
 
@@ -73,6 +76,12 @@ def test_a_request_is_greedy_uncached_and_of_the_wanted_length(server):
         ([text("a"), b"data: <html>\n\n"], "no JSON object"),
         ([text("a"), HANG], "stalled"),
         ([text("a"), *[b": ping\n\n", 0.05] * 400], "stalled"),
+        ([text("a"), *[text(""), 0.05] * 400], "stalled"),
+        ([*[b"event: ping\ndata: {}\n\n", 0.05] * 400], "stalled"),
+        ([text("a"), b'event: error\ndata: {"message": "engine died"}\n\n'], "reported an error: engine died"),
+        ([text("a"), b"event: error\ndata: engine died\n\n"], "reported an error: engine died"),
+        ([text("a"), text("", "error"), DONE], "finish reason error"),
+        ([text("a"), text("", "abort"), DONE], "finish reason abort"),
         ([b'{"choices": [{"text": "all at once"}]}'], "without streaming"),
         ([b"data: " + b"[" * 100_000 + b"\n"], "no JSON object"),
         ([event(choices=7)], "does not allow.*choices"),
@@ -116,14 +125,98 @@ def test_no_server_is_skipped_without_showing_the_password():
     assert "pw" not in str(raised.value)
 
 
-def test_tokens_come_from_usage_when_chunks_hold_several(server):
-    server.timed = lambda body: (200, [text("a"), 0.02, text("b c d"), 0.02, text("e f", "length"), usage(body), DONE])
-    report = infer_prof.bench(runtimes=server.runtime, prompt_tokens=8, new_tokens=6, repeat=1, warmup=0)
+def bench(server, options="", **settings):
+    work = {"prompt_tokens": 8, "new_tokens": 4, "repeat": 1, "warmup": 0}
+    return infer_prof.bench(runtimes=server.runtime + options, **work | settings)
+
+
+def test_only_the_tokens_between_the_two_instants_count(server, probes):
+    def counted(piece, count, finish=None):
+        return event(choices=[{"text": piece, "finish_reason": finish}], usage={"completion_tokens": count})
+
+    parts = [counted("a b c", 3), 0.05, counted("d", 4), 0.05, counted("e f", 6, "length")]
+    server.timed = lambda body: (200, [*parts, usage(body), DONE])
+    report = bench(server, new_tokens=6)
     (run,) = report.runs
-    first_s, _, last_s = run["repeats"][0]["arrivals_s"]
-    assert run["new_tokens"] == 6
-    assert run["metrics"]["tpot_s"]["median"] == pytest.approx((last_s - first_s) / 5)
+    first_s, *_, last_s = run["repeats"][0]["arrivals_s"]
+    assert run["metrics"]["tpot_s"]["median"] == pytest.approx((last_s - first_s) / 3)
     assert "coalesced_tokens" in [warning["code"] for warning in report.warnings]
+    assert run["metrics"]["prefill_tok_s"] is None
+
+
+def test_a_rate_that_cannot_be_known_is_null_and_the_page_says_why(server, probes):
+    server.timed = lambda body: (200, [text("a b c"), 0.05, text("d e f", "length"), usage(body), DONE])
+    report = bench(server, new_tokens=6)
+    assert report.runs[0]["metrics"]["decode_tok_s"] is None
+    assert "No decode figures. The server counts more tokens than it sent chunks" in prose(report)
+
+
+@pytest.mark.parametrize("heartbeat", [text(""), text(" "), delta(), event(choices=[]), b"event: ping\ndata: 1\n\n"])
+def test_a_heartbeat_is_no_first_token(server, heartbeat):
+    server.timed = lambda body: (200, [heartbeat, 0.1, *sound(body)[1]])
+    with driven(server.runtime) as driver:
+        arrivals_s = driver.run().arrivals_s
+    assert (len(arrivals_s), arrivals_s[0] >= 0.1) == (4, True)
+
+
+def test_reasoning_that_is_counted_and_not_streamed(server):
+    hidden = {"completion_tokens_details": {"reasoning_tokens": 7}}
+    parts = [0.1, delta(content="a"), 0.05, delta(content="b"), 0.05, delta("length", content="c")]
+    server.timed = lambda body: (200, [*parts, usage(body, **hidden), DONE])
+    with driven(f"{server.runtime},api=chat", n=10) as driver:
+        sample = driver.run()
+    assert (sample.new_tokens, sample.decoded_tokens, "prefill_tok_s" in sample.missing) == (10, 2, True)
+
+
+def test_a_connection_may_stay_open_after_the_end(server):
+    server.timed = lambda body: (200, [*sound(body)[1], HANG])
+    with driven(f"{server.runtime},timeout=20") as driver:
+        assert [driver.run().new_tokens for _ in range(2)] == [4, 4]
+
+
+@pytest.mark.parametrize(("status", "after"), [(429, "7"), (503, "Wed, 21 Oct 2015 07:28:00 GMT"), (429, "soon")])
+def test_a_busy_server_is_waited_for_outside_the_timing(server, monkeypatch, status, after):
+    waits, busy = [], iter([(status, [0.5, b"busy"], ("Retry-After", after))] * 2)
+    server.timed = lambda body: next(busy, None) or sound(body)
+    with driven(server.runtime) as driver:
+        monkeypatch.setattr(endpoint.time, "sleep", waits.append)
+        start_s = time.perf_counter()
+        assert driver.run().arrivals_s[-1] < time.perf_counter() - start_s - 1
+        assert waits == {"7": [7, 7], "soon": [1, 2]}.get(after, [0, 0])
+        server.timed = lambda _: (status, {"error": "full"}, ("Retry-After", after))
+        with pytest.raises(RunFailed, match=r"full.*less busy"):
+            driver.run()
+    assert len(waits) == 2 + 4
+
+
+@pytest.mark.parametrize(
+    "refused", ["ignore_eos", "cache_prompt", "temperature", "max_tokens", "continuous_usage_stats"]
+)
+def test_each_field_is_negotiated_alone(server, refused):
+    def picky(body):
+        if f'"{refused}"' in json.dumps(body):
+            return 400, {"error": {"message": "unknown field"}}
+        return sound(body | {"max_tokens": body.get("max_completion_tokens", body.get("max_tokens"))})
+
+    server.routes["/v1/completions"] = picky
+    with driven(server.runtime) as driver:
+        assert driver.run().new_tokens == 4
+        settings, body = driver.facts.settings, server.requests[-1][1]
+    assert body.keys() >= {"ignore_eos", "cache_prompt", "temperature", "stream_options"} - {refused}
+    assert body.keys() == {"model", "prompt", "stream", settings["limit_field"], *settings["request_fields"]}
+    assert settings["request_fields"].items() <= body.items()
+
+
+def test_a_template_that_may_be_cached_gives_no_prefill_rate(server):
+    def wrapped(body, **more):
+        return 200, [0.01, *sound(body)[1][:-2], usage(body | {"prompt": body["prompt"] + " t" * 30}, **more), DONE]
+
+    server.routes["/v1/completions"] = wrapped
+    with driven(server.runtime, p=100, n=1) as driver:
+        assert "Use -p 800 or more" in driver.run().missing["prefill_tok_s"]
+        server.routes["/v1/completions"] = lambda body: wrapped(body, prompt_tokens_details={"cached_tokens": 25})
+        sample = driver.run()
+    assert (sample.prompt_tokens, sample.missing) == (75, {})
 
 
 def test_a_read_may_end_anywhere_and_a_token_may_be_empty_or_a_line_separator(server):
@@ -170,9 +263,10 @@ def test_a_strict_server_gets_only_the_fields_that_it_knows(server):
     server.routes["/v1/completions"] = strict
     with driven(server.runtime, n=3) as driver:
         sample = driver.run()
-        assert driver.facts.settings["extensions"] == []
+        assert driver.facts.settings["request_fields"].keys().isdisjoint({"ignore_eos", "stream_options"})
     assert sample.new_tokens == 3
     assert "no_usage" in sample.warnings
+    assert "prefill_tok_s" in sample.missing
 
 
 def test_a_local_model_gives_ids_with_one_bos(server, tiny_gemma4):

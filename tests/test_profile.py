@@ -95,16 +95,16 @@ def test_a_callers_model_keeps_its_threads(model):
         infer_prof.bench(model, weights="q8_0")
 
 
-def test_too_long_a_context_is_an_error_alone_and_one_failed_run_in_a_sweep(model):
+def test_too_long_a_context_is_an_error_alone_and_one_skipped_run_in_a_sweep(model):
     with pytest.raises(InferProfError, match="Lower -d, -p or -n"):
         infer_prof.bench(model, prompt_tokens=100_000)
     report = infer_prof.bench(model, prompt_tokens=[100_000, 8], repeat=1)
-    assert [run["status"] for run in report.runs] == ["failed", "ok"]
+    assert [run["status"] for run in report.runs] == ["skipped", "ok"]
 
 
 def test_the_default_prompt_shrinks_to_fit_the_context(model):
     depth = model._spec.context_length - 20
-    assert infer_prof.bench(model, depth=depth, new_tokens=2, repeat=1, warmup=0).runs[0]["prompt_tokens"] == 18
+    assert infer_prof.bench(model, depth=depth, new_tokens=2, repeat=1, warmup=0).runs[0]["prompt_tokens"] == 19
 
 
 def test_weight_types_side_by_side(tiny_llama):

@@ -1,7 +1,6 @@
 """These run wherever a GPU is present. CI has none, so they may skip there too."""
 
 import sys
-import time
 from types import SimpleNamespace
 
 import infer_prof
@@ -39,6 +38,7 @@ def test_tokens_and_components(device, tiny_gemma4):
     assert gpu_present()
     assert new_ids == runtimes.greedy(tiny.reference("gemma4"), ids, 6)
     assert components(sample.laps[1], 0) == runtimes.GEMMA4_LAYER
+    assert ("idle" in components(sample.laps[1], None)) == (device == "cuda")
     runtimes.assert_laps_lie_in_their_passes(sample)
 
 
@@ -48,7 +48,7 @@ def test_a_gpu_run_has_no_floors(device, tiny_llama):
     assert {span["floor_s"] for span in run["phases"]["decode"]["spans"]} == {None}
 
 
-def test_events_charge_queued_work_to_the_component_that_queued_it(cuda, tiny_llama):
+def test_the_trace_charges_queued_work_to_the_component_that_queued_it(cuda, tiny_llama):
     def slow_down(model):
         down = model.model.layers[1].mlp.down_proj
         forward = down.forward
@@ -65,7 +65,7 @@ def test_events_charge_queued_work_to_the_component_that_queued_it(cuda, tiny_ll
 def test_nvml_gives_figures(cuda, tiny_llama):
     with driven("torch:device=cuda", tiny_llama, n=64) as driver:
         figures = driver.run().figures
-        assert figures["gpu_memory_bytes"] >= cuda.cuda.memory_allocated()
+        assert figures["gpu_memory_bytes"] >= sum(each.nbytes for each in driver.runtime.model.parameters())
     assert 0 <= figures["gpu_utilisation"] <= 1
     assert figures["gpu_power_w"] > 1
 
@@ -87,17 +87,14 @@ def test_a_gauge_that_the_gpu_lacks_is_left_out(monkeypatch):
     def unsupported(gpu):
         raise OSError("not supported")
 
-    used = iter([5, 9])
     library = SimpleNamespace(
         NVMLError=OSError,
         nvmlInit=lambda: None,
         nvmlDeviceGetHandleByUUID={"GPU-1234": "gpu"}.__getitem__,
         nvmlDeviceGetUtilizationRates=lambda gpu: SimpleNamespace(gpu=50),
-        nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(used=next(used, 7)),
         nvmlDeviceGetPowerUsage=unsupported,
     )
     monkeypatch.setitem(sys.modules, "pynvml", library)
     with nvml.Sampler("1234").sampling() as figures:
-        while used.__length_hint__():
-            time.sleep(0.01)
-    assert figures == {"gpu_utilisation": 0.5, "gpu_memory_bytes": 9}
+        pass
+    assert figures == {"gpu_utilisation": 0.5}

@@ -179,7 +179,7 @@ def test_refusals(tiny_llama, tiny_llama_gguf, tmp_path):
             driver.run()
 
     refused(Unavailable, "needs a transformers model", CPU, tiny_llama_gguf)
-    refused(Unavailable, "context of 2048", CPU, tiny_llama, p=2048)
+    refused(infer_prof.InferProfError, "context holds 2048", CPU, tiny_llama, p=2048)
     refused(Unavailable, "quantise", CPU, tiny_llama, weights="q8_0")
     refused(Unavailable, "no CUDA device 99", "torch:device=cuda:99", tiny_llama)
     refused(Unavailable, "use_cache is off", f"{CPU},use_cache=off", tiny_llama, d=4)

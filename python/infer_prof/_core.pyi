@@ -87,6 +87,11 @@ class Checkpoint:
     """The tensors of safetensors files, or of the parts of one GGUF, told apart by content."""
 
     def __new__(cls, paths: Sequence[str | PathLike[str]]) -> Checkpoint: ...
+    @staticmethod
+    def of_headers(starts: Sequence[tuple[str, bytes]]) -> Checkpoint | None:
+        """From the name and first bytes of each part of a GGUF, to plan with. None if a header needs more bytes."""
+    @property
+    def file_count(self) -> int: ...
     @property
     def format(self) -> Literal["safetensors", "gguf"]: ...
     def metadata(self) -> dict[str, Any]:

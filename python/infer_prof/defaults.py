@@ -4,7 +4,8 @@ PROMPT_TOKENS = 256
 NEW_TOKENS = 16
 REPEAT = 5
 WARMUP = 1
-NOISE_PERCENT = 10.0
+LOAD_NOISE = 0.02
+"""The standard deviation of a time between two loads of one model, on a quiet machine."""
 QUESTION = "The capital of France is"
 KV_SEED = 42
 KV_NEW_TOKENS = 32

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,11 @@ from typing import BinaryIO
 from infer_prof.errors import InferProfError
 
 MAX_TEXT_BYTES = 256 << 20
+MODEL_FILES = re.compile(
+    r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.(json|jinja)"
+    r"|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json|-\d+-of-\d+\.safetensors)?"
+)
+"""The names that a model's folder is read by. Another file there may hold other weights."""
 _CHUNK_BYTES = 1 << 20
 
 
@@ -80,6 +86,20 @@ def _scratch_beside(path: Path) -> Iterator[tuple[Path, Path]]:
         raise InferProfError(f"Can't write {path}: its folder does not exist. Create it first.") from None
     except OSError as error:
         raise InferProfError(f"Can't write {path}: {error.strerror}. Choose another place.") from None
+
+
+def is_there(path: Path) -> bool:
+    """Unlike `Path.exists`, it never raises."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def keep_input(path: Path, output: str | os.PathLike[str], *, whole_folder: bool = True) -> None:
+    """Refuses an `output` that is `path`, or with `whole_folder` a file that is in it already."""
+    with suppress(OSError, ValueError):
+        source, target = (Path(os.path.realpath(expanded(each))) for each in (path, output))
+        is_within = whole_folder and target.exists() and target.is_relative_to(source)
+        if source == target or is_within or source.samefile(target):
+            raise InferProfError(f"-o {output} would overwrite an input. Choose another name.")
 
 
 def check_writable(path: Path) -> None:

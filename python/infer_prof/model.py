@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from infer_prof import _core, host, kv_policy, ngram
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
+from infer_prof.models.context import require_context
 from infer_prof.options import unknown, whole
 from infer_prof.reports.schema import ModelInfo
 
@@ -36,15 +37,13 @@ def _token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     return [v if type(v) is int and 0 <= v < vocab_size else whole("A token id", v, 0, vocab_size - 1) for v in values]
 
 
-def _prompt(ids: Iterable[int], spec: Spec, other_tokens: int) -> list[int]:
+def _prompt(ids: Iterable[int], spec: Spec, position: int, new_tokens: int) -> list[int]:
     prompt = _token_ids(ids, spec.vocab_size)
     if not prompt:
         raise InferProfError("The prompt is empty. Give at least one token.")
-    if len(prompt) + other_tokens > spec.context_length:
-        raise InferProfError(
-            f"That makes {len(prompt) + other_tokens} tokens, but the model's context holds {spec.context_length}. "
-            "Use a shorter prompt or fewer new tokens."
-        )
+    require_context(
+        spec.context_length, position + len(prompt), new_tokens, "Use a shorter prompt or fewer new tokens."
+    )
     return prompt
 
 
@@ -70,7 +69,7 @@ class Session:
 
     def feed(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """Appends `ids` to the sequence, and returns the logits [vocab] after the last one."""
-        return self._core.feed(_prompt(ids, self._spec, self.position))
+        return self._core.feed(_prompt(ids, self._spec, self.position, 0))
 
     @property
     def position(self) -> int:
@@ -162,8 +161,7 @@ class Model:
         `new_tokens`. `draft="ngram"` gives the same greedy output, sooner where it repeats earlier text.
         """
         new_tokens = whole("new_tokens", new_tokens, 0, self._spec.context_length)
-        # The last new token is never fed, so it takes no place in the context.
-        prompt = _prompt(ids, self._spec, max(new_tokens - 1, 0))
+        prompt = _prompt(ids, self._spec, 0, new_tokens)
         if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
             raise InferProfError(
                 f"temperature must be 0 for greedy decoding or a positive number, not {temperature!r}."
@@ -232,7 +230,7 @@ def load(
 
     if not random_weights and not source.weights_cached():
         # Refuse what won't fit before a long download, and keep the download out of the load time.
-        plan_bytes(spec, None)
+        plan_bytes(*source.preview())
         source.weight_files()
 
     start_s = time.perf_counter()

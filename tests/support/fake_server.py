@@ -19,8 +19,10 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         self.server.requests.append((self.path, body, dict(self.headers)))
         route = self.server.routes.get(self.path, lambda _: (404, {"error": "no such route"}))
-        status, answer = route(body)
+        status, answer, *headers = route(body)
         self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         with suppress(OSError):
@@ -46,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(routes):
-    """`routes` maps a path to a function from the request's body to (status, a JSON object or a stream's parts)."""
+    """`routes`: path -> a function from the request's body to (status, an object or a stream's parts, *headers)."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.routes, server.requests, server.stopping = routes, [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"

@@ -25,6 +25,8 @@ class Hub:
     address: str = ""
     requests: list = field(default_factory=list)
     downloads: list = field(default_factory=list)
+    starts: list = field(default_factory=list)
+    """The files whose start was asked for."""
 
     def add_folder(self, repo, folder, **more):
         self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()} | more
@@ -51,6 +53,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, json.dumps(listing).encode(), {})
         if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        if self.command == "GET" and self.headers["Range"]:
+            hub.starts.append(rest[-1])
+            return self._send(206, files[rest[-1]][: int(self.headers["Range"].split("-")[1]) + 1], {})
         if self.command == "GET":
             hub.downloads.append(rest[-1])
         body = files[rest[-1]]

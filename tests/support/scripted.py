@@ -40,6 +40,7 @@ class Script:
     extra_prompt_tokens: int = 0
     stops_after: int | None = None
     tokens_a_chunk: int = 1
+    counts_chunks: bool = False
     figures: dict | None = None
     laps: tuple = ()
     """(layer, component, share of the pass, flops, bytes, activation bytes, kind)."""
@@ -93,6 +94,8 @@ class Scripted(Runtime):
             new_tokens,
             figures=dict(script.figures or {}),
         )
+        if script.counts_chunks:
+            sample.decoded_tokens = (len(sample.arrivals_s) - 1) * script.tokens_a_chunk
         if request.instrumented:
             sample.laps = [self._laps(slowdown * each) for each in [ttft_s] + [script.tpot_s] * (new_tokens - 1)]
         return sample

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance", type=float, metavar="X", help="the most error that a layer may add (default: by weight type)"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for random prompt tokens (default: 0)")
-    flags.add_prompt(parser, "run this text in place of the built-in one")
+    flags.add_prompt(parser, "run this text in place of the built-in one", can_keep=False)
 
 
 def run(args: argparse.Namespace, progress: Progress) -> Report:

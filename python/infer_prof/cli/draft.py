@@ -51,5 +51,5 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     from infer_prof.experiments.draft import draft
 
     names = ("groups", "prompt_tokens", "new_tokens", "draft", "kv", "threads", "repeat", "warmup")
-    given = {name: getattr(args, name) for name in (*names, "weights", "random_weights", "seed")}
+    given = {name: getattr(args, name) for name in (*names, "weights", "random_weights", "seed", "keep_prompt")}
     return draft(args.model, prompt=flags.prompt_of(args), chat=not args.no_chat, progress=progress, **given)

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.live import Live
 from rich.text import Text
 
-from infer_prof.cli import signals, streams
+from infer_prof.cli import inputs, signals, streams
 from infer_prof.errors import InferProfError
 from infer_prof.render import formats, json_file, terminal
 from infer_prof.render.text import printable
@@ -72,6 +72,7 @@ def execute(args: argparse.Namespace) -> str:
     """Returns the report's status."""
     for path in args.output:
         formats.check(path)
+    inputs.keep(args)
     report = _measure(args)
     with signals.ignored():
         faults = _save(report, args)

@@ -1,12 +1,10 @@
 """Flags that several sub-commands share. Ranges are checked by the experiments, for Python callers too."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
 from infer_prof import defaults, files
-from infer_prof.errors import InferProfError
 
 MODEL_HELP = "a hub id or URL (id@revision), a folder, a .gguf file or ollama:NAME"
 
@@ -31,14 +29,6 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def keep_inputs(args: argparse.Namespace, *inputs: str) -> None:
-    """Refuses an output that would replace what is being compared or checked."""
-    taken = {os.path.realpath(os.path.expanduser(path)) for path in inputs}  # noqa: PTH111
-    for path in args.output:
-        if os.path.realpath(os.path.expanduser(path)) in taken:  # noqa: PTH111
-            raise InferProfError(f"-o {path} would overwrite an input. Choose another name.")
-
-
 def add_threads(parser: argparse._ActionsContainer, *, sweeps: bool = False) -> None:
     text = "threads (default: the physical cores that this process may use; a peer keeps its own default)"
     parser.add_argument("-t", "--threads", type=whole_numbers if sweeps else int, metavar="N", help=text)
@@ -51,10 +41,19 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, metavar="N", help="for random weights (default: 0)")
 
 
-def add_prompt(parser: argparse.ArgumentParser, purpose: str) -> None:
-    group = parser.add_argument_group("prompt").add_mutually_exclusive_group()
-    group.add_argument("--prompt", metavar="TEXT", help=purpose)
-    group.add_argument("--prompt-file", metavar="FILE", type=Path, help="the same, from a file")
+def add_prompt(parser: argparse.ArgumentParser, purpose: str, *, can_keep: bool = True) -> None:
+    group = parser.add_argument_group("prompt")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument("--prompt", metavar="TEXT", help=purpose)
+    either.add_argument("--prompt-file", metavar="FILE", type=Path, help="the same, from a file")
+    if can_keep:
+        group.add_argument("--keep-prompt", action="store_true", help="put its text in the report, not only its hash")
+
+
+def add_journal(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("long runs", "Each sample is saved as it ends.")
+    group.add_argument("--resume", action="store_true", help="go on from the saved samples of the same command")
+    group.add_argument("--journal", metavar="FILE", help="save them here (default: under ~/.cache/infer-prof)")
 
 
 def prompt_of(args: argparse.Namespace) -> str | None:
@@ -80,12 +79,14 @@ def add_measuring(parser: argparse.ArgumentParser, *, sweeps: bool, runtimes_hel
     group.add_argument("--warmup", type=int, metavar="N", help=f"requests before those (default: {defaults.WARMUP})")
     add_prompt(parser, prompt_help)
     add_weights(parser)
+    add_journal(parser)
 
 
 def measuring_of(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for what `add_measuring` added."""
     names = ("prompt_tokens", "new_tokens", "depth", "batch", "threads", "kv", "repeat", "warmup")
     given = {name: getattr(args, name) for name in (*names, "weights", "random_weights", "seed")}
+    given |= {name: getattr(args, name) for name in ("keep_prompt", "resume", "journal")}
     given |= {"runtimes": args.runtime or None, "prompt": prompt_of(args)}
     return {name: value for name, value in given.items() if value is not None}
 

@@ -67,9 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the loss of quality that the finding accepts (default: {defaults.KV_MAX_LOSS_PERCENT:g})",
     )
 
-    group = parser.add_argument_group("long runs", "Each sample is saved as it ends.")
-    group.add_argument("--resume", action="store_true", help="go on from the saved samples of the same command")
-    group.add_argument("--journal", metavar="FILE", help="save them here (default: under ~/.cache/infer-prof/kv)")
+    flags.add_journal(parser)
 
     group = parser.add_argument_group("weights")
     group.add_argument("--weights", metavar="TYPE", help="convert at load: f32, f16, bf16, q8_0, q4_0 or q4_k_m")
@@ -83,6 +81,5 @@ def run(args: argparse.Namespace, progress: Progress) -> Report:
     runtime, *others = args.runtime or ["native"]
     if others:
         raise InferProfError("kv compares policies on one runtime. Give -r once.")
-    flags.keep_inputs(args, *filter(None, (args.data, args.journal)))
     given = {name: value for name in _ARGUMENTS if (value := getattr(args, name)) is not None}
     return kv(args.model, runtime=runtime, progress=progress, **given)

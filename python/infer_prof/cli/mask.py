@@ -20,7 +20,7 @@ EXAMPLES = (
 )
 _PASSED = (
     *("schema", "regex", "budget", "temperature", "threads", "weights", "random_weights"),
-    *("vocab_size", "batch", "warmup", "cell_seconds", "repeat", "seed"),
+    *("vocab_size", "batch", "warmup", "cell_seconds", "repeat", "seed", "keep_prompt"),
 )
 
 
@@ -52,6 +52,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from infer_prof.experiments.mask import mask
 
-    flags.keep_inputs(args, *(str(path) for path in (args.schema, args.prompt_file) if path))
     settings = {name: getattr(args, name) for name in _PASSED}
     return mask(args.model, prompt=flags.prompt_of(args), progress=progress, **settings)

@@ -14,6 +14,8 @@ from infer_prof.errors import InferProfError
 
 _SHELLS = ("bash", "zsh", "fish")
 _PATHS = ("MODEL", "FILE", "PATH", "BUNDLE", "OLD", "NEW")
+# These say how often to measure and not what, so nothing is lost if a later one wins.
+_OVERRIDABLE = ("repeat", "warmup")
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 _EPILOG = """examples:
   infer-prof gemma
@@ -25,6 +27,8 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
         self.commands: dict[str, _Parser] = {}
+        self.register("action", None, _Once)
+        self.given: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise InferProfError(f"{message[0].upper()}{message[1:].rstrip('.')}. See {self.prog} --help.")
@@ -33,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         # First, since argparse would complain of what a misspelt flag leads to, such as a missing argument.
         self._check_flags(words[:1] if self.commands else words)
+        self.given = set()
         namespace, extra = super().parse_known_args(words, namespace)
         if extra:
             self.error(f"too many arguments: {' '.join(extra)}. Quote a value that has spaces")
@@ -53,6 +58,19 @@ class _Parser(argparse.ArgumentParser):
         if action.choices is not None and value not in action.choices:
             what = f"{action.option_strings[-1]} value" if action.option_strings else action.dest
             raise options.unknown(what, str(value), map(str, action.choices))
+
+
+class _Once(argparse.Action):
+    """argparse would drop the first of two values without a word. Comma lists add up, as in llama-bench."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if self.dest in parser.given and self.dest not in _OVERRIDABLE:
+            if self.type is flags.whole_numbers:
+                value = getattr(namespace, self.dest) + value
+            elif value != getattr(namespace, self.dest):
+                parser.error(f"the flag {flag} is given twice, with different values. Give it once")
+        parser.given.add(self.dest)
+        setattr(namespace, self.dest, value)
 
 
 class _Version(argparse.Action):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from infer_prof.cli import flags
-
 if TYPE_CHECKING:
     from infer_prof.experiments.record import Progress
     from infer_prof.reports import Report
@@ -22,5 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> Report:
     from infer_prof.experiments.verify import verify
 
-    flags.keep_inputs(args, args.bundle)
     return verify(args.bundle, progress=progress)

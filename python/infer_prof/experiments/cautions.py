@@ -85,10 +85,7 @@ def _of_counts(run: Run) -> Iterator[tuple[str, str]]:
             f"it computed {real} prompt tokens, not {settings['prompt_tokens']}. Its rates use the real counts.",
         )
     if any(len(repeat["arrivals_s"]) < repeat["new_tokens"] for repeat in repeats):
-        yield (
-            "coalesced_tokens",
-            "some chunks held several tokens, so ITL is the time between chunks. Read TPOT, which counts tokens.",
-        )
+        yield "coalesced_tokens", "some chunks held several tokens, so ITL is the time between chunks."
 
 
 def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:

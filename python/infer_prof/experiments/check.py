@@ -23,6 +23,7 @@ from infer_prof.experiments.check_errors import logit_errors, token_errors
 from infer_prof.experiments.check_text import TEXT
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
 from infer_prof.models import Source, describe, resolve
+from infer_prof.models.context import require_context
 from infer_prof.reports import Report
 from infer_prof.reports.schema import CheckStage, ReportData
 
@@ -149,7 +150,7 @@ def _prompt(
         if count is not None:
             raise InferProfError("Give a prompt or a count of prompt tokens, not both.")
         ids = source.tokenizer.encode(text)
-        options.whole("The prompt's length in tokens", len(ids), 1, context)
+        require_context(context, len(ids), 0, "Shorten it.", "The prompt")
         return ids, "given"
     if count is None:
         window = _window(source)
@@ -206,6 +207,3 @@ def _warn(data: ReportData, source: Source, tokens: int) -> None:
     if data["check"]["prompt"] == "random":
         message = "The tokens are random, so KL and top-1 agreement may differ on real text."
         record.warn(data, "random_prompt", message + " Give text with --prompt-file." * source.has_tokenizer)
-    else:
-        for message in source.tokenizer.warnings:
-            record.warn(data, "tokenizer", message)

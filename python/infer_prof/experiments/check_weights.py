@@ -67,13 +67,20 @@ class GgufWeights:
         if role not in names:
             halves = [self._values(names[half].format(layer)) for half in ("experts_gate", "experts_up")]
             return torch.from_numpy(np.concatenate(halves, axis=1))
-        values = self._values(names[role].format(layer), rows)
+        stored = names[role].format(layer)
+        values = self._values(stored, rows) if stored in self._tensors else self._part_of_qkv(role, layer)
         if role.endswith("norm"):
             values -= self._norm_offset
         if role in ("q", "k", "q_bias", "k_bias") and self._spec.ropes[0].interleaved:
             pairs = values.reshape(-1, self._spec.layers[layer].head_dim // 2, 2, *values.shape[1:])
             values = pairs.swapaxes(1, 2).reshape(values.shape)
         return torch.from_numpy(values)
+
+    def _part_of_qkv(self, role: str, layer: int) -> NDArray[np.float32]:
+        sizes = self._spec.layers[layer]
+        whole = self._values(self._spec.tensors["qkv" + role[1:]].format(layer))
+        cuts = [heads * sizes.head_dim for heads in (sizes.heads, sizes.heads + sizes.kv_heads)]
+        return np.split(whole, cuts)["qkv".index(role[0])]
 
     def rope_divisors(self) -> torch.Tensor | None:
         return torch.from_numpy(self._values(ROPE_DIVISORS)) if ROPE_DIVISORS in self._tensors else None

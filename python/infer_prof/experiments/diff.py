@@ -3,16 +3,15 @@
 import copy
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from infer_prof import defaults
 from infer_prof.errors import InferProfError
-from infer_prof.experiments import record
+from infer_prof.experiments import diff_noise, record
 from infer_prof.reports import Report, breakdown, comparison, names
 from infer_prof.reports.record import blaming_files
 from infer_prof.reports.schema import PHASES, WORKLOAD_KEYS, Change, Diff, Pair, Phase, ReportData, Run, Side, Span
@@ -25,6 +24,9 @@ _MACHINE_KEYS = ("cpu", "cores", "usable_cpus", "cpu_quota", "isa", "os")
 _MODEL_KEYS = ("name", "architecture", "random_weights", "hidden_size", "vocab_size")
 # These say that the figures of a report are in doubt.
 _DOUBTS = ("noisy", "drift", "busy_machine", "oversubscribed", "page_faults", "swapping", "interrupted")
+# A part's time also depends on where its buffers lie, and on what ran before it.
+_PART_NOISE = 0.10
+_RESOLUTION = 0.15
 _MEMORY_TOLERANCE = 0.05
 _LAYERS_TO_OUTVOTE = 3
 # Settings whose difference another note tells of.
@@ -36,19 +38,22 @@ def diff(
     new: ReportLike,
     *,
     fail_above: float | None = None,
-    noise: float = defaults.NOISE_PERCENT,
+    noise: float | None = None,
     progress: record.Progress | None = None,
 ) -> Report:
-    """Compares metrics, components and layers. The status is "failed" on a real slow-down of over `fail_above` percent.
+    """Compares metrics, components and layers. With `fail_above`, the status is "failed" on a slow-down of over so
+    many percent, and also if the reports can't rule one out.
 
-    `noise` is the standard deviation of a time between processes, in percent.
+    `noise` is the standard deviation of a time between processes, in percent. By default the reports tell it.
     """
     limit = None if fail_above is None else _fraction("The limit of a slow-down", fail_above, 1e6)
-    spread = _fraction("The noise", noise, 100)
+    spread = _PART_NOISE if noise is None else _fraction("The noise", noise, 100)
     (progress or record.silent)("Comparing")
     (old, old_side), (new, new_side) = _open(old, "OLD"), _open(new, "NEW")
-    data = record.begin("diff", {"fail_above": fail_above and float(fail_above), "noise": float(noise)}, 1)
-    data["diff"] = Diff(old=old_side, new=new_side, noise=spread, fail_above=limit, pairs=[], broken=[])
+    data = record.begin("diff", {"fail_above": fail_above and float(fail_above), "noise": noise and float(noise)}, 1)
+    data["diff"] = Diff(
+        old=old_side, new=new_side, noise=spread, fail_above=limit, pairs=[], broken=[], resolution=_RESOLUTION
+    )
     with blaming_files(old, new):
         _compare(data, old.data, new.data)
         return record.finish(data)
@@ -58,6 +63,8 @@ def _compare(data: ReportData, before: ReportData, after: ReportData) -> None:
     data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
     matches = _matches(before["runs"], after["runs"])
     pairs = [_pair(before, after, *match) for match in matches]
+    for pair in pairs:
+        diff_noise.add(pair, before, after, is_noise_given=data["settings"]["noise"] is not None)
     matched = {old_run for old_run, _ in matches}
     failed = {_identity(run) for run in after["runs"] if run["status"] == "failed"}
     broken = [
@@ -65,7 +72,7 @@ def _compare(data: ReportData, before: ReportData, after: ReportData) -> None:
         for index in _done(before["runs"])
         if index not in matched and _identity(before["runs"][index]) in failed
     ]
-    if not pairs and not broken:
+    if not pairs and not broken and data["diff"]["fail_above"] is None:
         raise InferProfError("The reports have no run in common. Measure both with the same runtimes and workloads.")
     for pair in pairs:
         if data["diff"]["fail_above"] is not None and not any(map(_has_spread, pair["changes"])):
@@ -73,6 +80,7 @@ def _compare(data: ReportData, before: ReportData, after: ReportData) -> None:
                 f"{pair['label']} has one repeat, so a slow-down can't be told from noise. Measure with --repeat 5."
             )
     data["diff"]["pairs"], data["diff"]["broken"] = pairs, broken
+    data["diff"]["uncompared"] = [*_unmatched(before, after, pairs, broken), *_lacking(before, after, pairs)]
     for code, message in _notes(before, after, pairs):
         record.warn(data, code, message)
 
@@ -135,7 +143,7 @@ def _has_spread(change: Change) -> bool:
 def _pair(before: ReportData, after: ReportData, old_run: int, new_run: int) -> Pair:
     old, new = before["runs"][old_run], after["runs"][new_run]
     changes = [
-        _change("metric", None, name, None, ours["samples"], theirs["samples"])
+        _change("metric", None, name, None, (ours["samples"], theirs["samples"]), (ours["median"], theirs["median"]))
         for name in _METRICS
         if (ours := old["metrics"][name]) and (theirs := new["metrics"][name])
     ]
@@ -159,11 +167,18 @@ def _change(
     phase: str | None,
     name: str,
     peer_group: str | None,
-    old: list[float],
-    new: list[float],
+    samples: Iterable[list[float]],
+    reported_s: Iterable[float],
 ) -> Change:
+    old, new = map(list, samples)
     return Change(
-        scope=scope, phase=phase, name=name, peer_group=peer_group, old_samples=list(old), new_samples=list(new)
+        scope=scope,
+        phase=phase,
+        name=name,
+        peer_group=peer_group,
+        old_samples=old,
+        new_samples=new,
+        reported_s=list(reported_s),
     )
 
 
@@ -171,14 +186,17 @@ def _parts(name: str, old: Phase, new: Phase, fused: list[tuple[str, str]]) -> I
     def spans(phase: Phase, field: Literal["component", "layer"], wanted: list[Any]) -> list[Span]:
         return [span for span in phase["spans"] if span[field] in wanted]
 
+    def reported_s(field: Literal["component", "layer"], wanted: list[Any]) -> list[float]:
+        return [sum(span["seconds"] for span in spans(phase, field, wanted)) for phase in (old, new)]
+
     for group in comparison.component_groups(new, old, fused):
         bound = breakdown.totals(spans(old, "component", group), old)["bound"]
         peer_group = f"products, {bound or 'unknown'} bound" if breakdown.PRODUCTS.intersection(group) else None
         samples = (_steadied(spans(phase, "component", group), phase) for phase in (old, new))
-        yield _change("component", name, "+".join(group), peer_group, *samples)
+        yield _change("component", name, "+".join(group), peer_group, samples, reported_s("component", group))
     for layer in sorted({span["layer"] for span in old["spans"] if span["layer"] is not None}):
         samples = (breakdown.samples_of(spans(phase, "layer", [layer]), phase) for phase in (old, new))
-        yield _change("layer", name, f"L{layer}", "layers", *samples)
+        yield _change("layer", name, f"L{layer}", "layers", samples, reported_s("layer", [layer]))
 
 
 def _steadied(spans: list[Span], phase: Phase) -> list[float]:
@@ -196,6 +214,27 @@ def _unlike(old: Any, new: Any, keys: tuple[str, ...]) -> list[str]:
         for key in keys
         if old.get(key) != new.get(key)
     ]
+
+
+def _unmatched(before: ReportData, after: ReportData, pairs: list[Pair], broken: list[str]) -> Iterator[str]:
+    for role, data, side in (("OLD", before, "old_run"), ("NEW", after, "new_run")):
+        paired = {pair[side] for pair in pairs}  # type: ignore[literal-required]
+        titles = [names.title(data["runs"], index) for index in _done(data["runs"]) if index not in paired]
+        if alone := [title for title in titles if role == "NEW" or title not in broken]:
+            yield f"Only {role} has results for {', '.join(alone)}, so there is no comparison."
+    if not pairs and not broken:
+        yield "The reports have no run in common."
+
+
+def _lacking(before: ReportData, after: ReportData, pairs: list[Pair]) -> Iterator[str]:
+    # Beside a server, one text comes to a few tokens more or less.
+    is_one_text = before["settings"].get("prompt_sha256", 0) == after["settings"].get("prompt_sha256")
+    for pair in pairs:
+        old, new = before["runs"][pair["old_run"]], after["runs"][pair["new_run"]]
+        if unlike := _unlike(old["settings"], new["settings"], WORKLOAD_KEYS[is_one_text:]):
+            yield f"{pair['label']} did other work in NEW than in OLD: {', '.join(unlike)}."
+        for name in (name for name in _METRICS if bool(old["metrics"][name]) != bool(new["metrics"][name])):
+            yield f"{pair['label']} has {name} in only one report. {(old['missing'] | new['missing'])[name]}"
 
 
 def _notes(before: ReportData, after: ReportData, pairs: list[Pair]) -> Iterator[tuple[str, str]]:
@@ -223,9 +262,7 @@ def _notes(before: ReportData, after: ReportData, pairs: list[Pair]) -> Iterator
         if differences:
             yield code, f"{subject} differs, NEW against OLD, in {', '.join(differences)}. The changes include that."
 
-    for role, data, side in (("OLD", before, "old_run"), ("NEW", after, "new_run")):
-        paired = {pair[side] for pair in pairs}  # type: ignore[literal-required]
-        if alone := [names.title(data["runs"], index) for index in _done(data["runs"]) if index not in paired]:
-            yield "unmatched_runs", f"Only {role} has results for {', '.join(alone)}, so there is no comparison."
+    yield from (("unmatched_runs", message) for message in _unmatched(before, after, pairs, []))
+    for role, data in (("OLD", before), ("NEW", after)):
         if doubts := sorted({notice["code"] for notice in data["warnings"]}.intersection(_DOUBTS)):
             yield "doubtful_input", f"{role} has warnings of its own: {', '.join(doubts)}. Mend them and measure again."

@@ -6,13 +6,16 @@ from infer_prof.experiments import forecasts, retest
 from infer_prof.render.text import duration, percent, size
 from infer_prof.reports import breakdown, comparison, floors, names, stats
 from infer_prof.reports.metrics import PHASE_METRICS
-from infer_prof.reports.schema import Finding, Forecast, ReportData
+from infer_prof.reports.schema import Finding, Forecast, ReportData, Run
 
 VERSION = 3
 """Raise it with any change to a finding's words or figures: `verify` rechecks only findings of its own version."""
 
 _LEAST_SPEEDUP = 1.1
-_MOST_CHANGES = 4
+_LOSSES = (None, "rounding", "coarse rounding", "context")
+"""What a change may cost in output, the least first."""
+_FINE_WEIGHTS = ("f32", "f16", "bf16", "q8_0")
+_CONVERSIONS = (*_FINE_WEIGHTS, "q4_k_m", "q4_0")
 _NAMED_COMPONENTS = 3
 _CONTEXT_DIVISOR = 4
 _POLICY = f"snapkv:keep={1 / _CONTEXT_DIVISOR}"
@@ -30,7 +33,7 @@ def add(data: ReportData) -> None:
     changes = [*subject.weights(), *subject.threads(), *subject.cache(), *subject.runtimes()]
     worthwhile = [change for change in changes if _speedup(change) >= _LEAST_SPEEDUP]
     data["findings"] = [
-        *sorted(worthwhile, key=_speedup, reverse=True)[:_MOST_CHANGES],
+        *sorted(worthwhile, key=lambda change: (_LOSSES.index(change["loss"]), -_speedup(change))),
         *sorted(subject.bounds(), key=_speedup, reverse=True),
     ]
     data["findings_version"] = VERSION
@@ -68,7 +71,9 @@ class _Subject:
     def _command(self, command: str, *others: str, **swept: int) -> str:
         return retest.line(command, self._data, self._run, [self._runtime, *others], **swept)
 
-    def _change(self, code: str, advice: str, after_s: dict[str, float], command: str, cost: str = "") -> Finding:
+    def _change(
+        self, code: str, advice: str, after_s: dict[str, float], command: str, loss: str | None = None, cost: str = ""
+    ) -> Finding:
         ranked = sorted(
             ((name, _forecast(self._phases[name]["seconds"], seconds)) for name, seconds in after_s.items()),
             key=lambda item: -item[1]["speedup"],
@@ -82,8 +87,26 @@ class _Subject:
             "at_stake_s": best["before_s"] - best["after_s"],
             "prediction": best,
             "side_effect": ranked[1][1] if len(ranked) > 1 else None,
+            "loss": loss,
             "command": command,
         }
+
+    def _loss_of_weights(self, recipe: str) -> tuple[str, str]:
+        command = retest.of_model("check", self._data, self._run, "--weights", recipe)
+        loss = "rounding" if recipe in _FINE_WEIGHTS else "coarse rounding"
+        return loss, f"It changes the output, and this measures how much: {command}"
+
+    def _loss_of_policy(self, policy: str) -> tuple[str, str]:
+        command = retest.of_model("kv", self._data, self._run, "--kv", policy)
+        return "context", f"The model may then miss what the prompt says, and this measures how often: {command}"
+
+    def _loss_of_run(self, other: Run) -> tuple[str | None, str]:
+        ours, theirs = self._run["settings"], other["settings"]
+        if theirs.get("kv", "none") not in ("none", ours.get("kv")):
+            return self._loss_of_policy(theirs["kv"])
+        if theirs["weights"] not in (ours["weights"], "f32"):
+            return self._loss_of_weights(theirs["weights"])
+        return None, ""
 
     def weights(self) -> Iterator[Finding]:
         run, model = self._run, self._data["model"]
@@ -107,7 +130,7 @@ class _Subject:
                     f"Use {recipe} weights: a token then reads {size(new_bytes)} of them, not {size(old_bytes)}.",
                     after_s,
                     self._command("bench", runtime),
-                    f"check --weights {recipe} shows the cost in accuracy.",
+                    *self._loss_of_weights(recipe),
                 )
 
     def threads(self) -> Iterator[Finding]:
@@ -134,11 +157,12 @@ class _Subject:
             attention = [span for span in attention if span["layer"] not in sliding]
             runtime = retest.without_policy(self._runtime)
             command = f"{retest.line('bench', self._data, self._run, [runtime])} --kv none --kv {_POLICY}"
-            cost = f"kv --kv {_POLICY} shows the cost in accuracy."
+            _, cost = self._loss_of_policy(_POLICY)
         else:
             key = "depth" if settings["depth"] >= settings["prompt_tokens"] else "prompt_tokens"
             smaller = max(settings[key] // _CONTEXT_DIVISOR, 1)
-            dropped, command, cost = settings[key] - smaller, self._command("bench", **{key: smaller}), ""
+            dropped, command = settings[key] - smaller, self._command("bench", **{key: smaller})
+            cost = f"The model then sees {dropped:,} tokens fewer."
         tokens = context + settings["new_tokens"] / 2
         yield self._change(
             "cache",
@@ -146,32 +170,40 @@ class _Subject:
             f"{percent(share, 0)} of decode at this depth.",
             {"decode": forecasts.with_context({**decode, "spans": attention}, model, tokens, tokens - dropped)},
             command,
+            "context",
             cost,
         )
 
     def runtimes(self) -> Iterator[Finding]:
         """Only those of this report: nothing in it tells how fast another would be."""
-        runs = self._data["runs"]
+        runs, load_noise = self._data["runs"], self._data["settings"].get("load_noise", 0.0)
         for index, other in enumerate(runs):
             runtime = retest.runtime_of(other)
             if other["point"] != self._run["point"] or other["status"] != "ok" or runtime in (None, self._runtime):
                 continue
             ratios = {
-                name: stats.ratio(theirs["samples"], ours["samples"])
+                name: ratio
                 for name in self._phases
-                if (ours := self._run["metrics"][PHASE_METRICS[name]])
-                and (theirs := other["metrics"][PHASE_METRICS[name]])
+                if (ratio := comparison.ratio(other, self._run, PHASE_METRICS[name], load_noise))
             }
             best = min(ratios.values(), key=lambda ratio: ratio["value"], default=None)
-            if runtime and best and best["value"] < 1 and stats.differs(best, 1):
-                unlike = ", ".join(comparison.unlike(other, self._run))
+            if runtime and best and best["value"] < 1 and stats.differs(best, 1) and self._can_price(other):
+                unlike, (loss, cost) = ", ".join(comparison.unlike(other, self._run)), self._loss_of_run(other)
                 yield self._change(
                     "runtime",
                     f"Use {names.short(runs, index)}, which was faster in this report.",
                     {name: self._phases[name]["seconds"] * ratio["value"] for name, ratio in ratios.items()},
                     self._command("bench", runtime),
-                    f"It differs in {unlike}." if unlike else "",
+                    loss,
+                    f"It differs in {unlike}. {cost}" if unlike else "",
                 )
+
+    def _can_price(self, other: Run) -> bool:
+        """Whether it gives the same output, or differs in a way that one of our commands measures."""
+        ours, theirs = self._run["settings"], other["settings"]
+        is_same_model = all(theirs[key] in (None, ours[key]) for key in ("architecture", "hidden_size"))
+        has_exact_cache = theirs["kv_type"] in (None, ours["kv_type"], *_FINE_WEIGHTS[:3])
+        return is_same_model and has_exact_cache and theirs["weights"] in (ours["weights"], *_CONVERSIONS)
 
     def bounds(self) -> Iterator[Finding]:
         rival = self._rival()
@@ -199,6 +231,7 @@ class _Subject:
                 "at_stake_s": limit["before_s"] - limit["after_s"] if limit else None,
                 "prediction": limit,
                 "side_effect": None,
+                "loss": None,
                 "command": command,
             }
 
@@ -211,7 +244,7 @@ class _Subject:
             return "native" if model["layers"] else None
         if self._runtime != "native":
             return None
-        return "llama.cpp" if model.get("format") == "gguf" else "torch"
+        return model.get("peer")
 
 
 def _largest(times_s: dict[str, float]) -> str:

@@ -5,8 +5,9 @@ from infer_prof.reports.schema import Ceilings, ModelInfo, Phase, Run, Span
 
 # Bytes a weight and number format, as in rust/core/src/weights/recipe.rs. They are not asked of the engine, because
 # `verify` must work out the same findings from a saved report when the engine has changed.
-_Q8_0, _Q6_K, _Q4_0 = (34 / 32, "int8"), (210 / 256, "int6"), (18 / 32, "int6")
-RECIPES = {"q8_0": _Q8_0, "q4_0": _Q4_0}
+_Q8_0, _Q6_K, _Q5_0, _Q4_K = (34 / 32, "int8"), (210 / 256, "int6"), (22 / 32, "int6"), (144 / 256, "int6")
+RECIPES = ("q8_0", "q4_k_m")
+"""The most exact first. Q4_0 is hardly smaller than Q4_K_M, and loses several times as much."""
 _BLOCK_VALUES, _K_BLOCK_VALUES = 32, 256
 # Integer kernels also apply scales, so they reach less of their peak than float kernels do of theirs.
 _REACH = {"int8": 0.9, "int6": 0.65}
@@ -14,6 +15,21 @@ _REACH = {"int8": 0.9, "int6": 0.65}
 
 def _stored_bytes(span: Span) -> int:
     return (span["bytes"] or 0) - (span["activation_bytes"] or 0)
+
+
+def _q4_k_m(span: Span, model: ModelInfo) -> tuple[float, str]:
+    """The head has more bits, and so have V and the FFN's last matrix in some layers."""
+    cols, finer_share, layers = model.get("hidden_size") or 0, float(span["component"] == "lm_head"), model["layers"]
+    if (index := span["layer"]) is not None:
+        layer, eighth = layers[index], len(layers) // 8
+        cols = {"o_proj": layer["heads"] * layer["head_dim"], "ffn_down": layer["ffn_width"]}.get(
+            span["component"], cols
+        )
+        if index < eighth or index >= 7 * len(layers) // 8 or (index - eighth) % 3 == 2:
+            v_share = layer["kv_heads"] / (layer["heads"] + 2 * layer["kv_heads"]) * (layer["kv_source"] is None)
+            finer_share = {"qkv_proj": v_share, "ffn_down": 1.0}.get(span["component"], 0.0)
+    coarse, fine = (_Q5_0, _Q8_0) if cols % _K_BLOCK_VALUES else (_Q4_K, _Q6_K)
+    return coarse[0] + finer_share * (fine[0] - coarse[0]), (fine if finer_share == 1 else coarse)[1]
 
 
 def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int | None, str], tuple[int, float, str]]:
@@ -24,13 +40,10 @@ def converted_bytes(run: Run, model: ModelInfo, recipe: str) -> dict[tuple[int |
         return {}
     for span in decode["spans"]:
         if span["component"] in breakdown.PRODUCTS and span["flops"] and _stored_bytes(span):
-            weight_bytes, kind = RECIPES[recipe]
-            if span["component"] == "lm_head" and recipe == "q4_0":
-                weight_bytes, kind = _Q8_0 if hidden_size % _K_BLOCK_VALUES else _Q6_K
             if span["component"] == "ple" and span["layer"] is None:  # Its projection keeps the stored type.
                 continue
-            weights = span["flops"] / 2 / run["settings"]["batch"]
-            new_bytes = weights * weight_bytes
+            weight_bytes, kind = _Q8_0 if recipe == "q8_0" else _q4_k_m(span, model)
+            new_bytes = span["flops"] / 2 / run["settings"]["batch"] * weight_bytes
             # A screened head reads under 8 bits a weight, and in Q8_0 it would be screened too.
             if span["component"] == "lm_head" and recipe == "q8_0" and _stored_bytes(span) < new_bytes:
                 new_bytes, kind = _stored_bytes(span), "int6"

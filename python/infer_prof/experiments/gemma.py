@@ -11,18 +11,22 @@ import numpy as np
 from typing_extensions import Unpack
 
 from infer_prof import defaults
-from infer_prof.errors import InferProfError, ModelError
+from infer_prof.errors import InferProfError
 from infer_prof.experiments import ceilings, plan, record, timing
 from infer_prof.experiments.harness import Harness, Question
+from infer_prof.experiments.request_journal import RequestJournal
 from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
 from infer_prof.models import E2B, resolve
-from infer_prof.reports import Report
+from infer_prof.models.context import require_context
+from infer_prof.models.hub import HubError
+from infer_prof.models.tokenizer import NoTokenizerError
+from infer_prof.reports import Report, privacy
 from infer_prof.reports.schema import Candidate, KvSharing, OllamaInfo, Part, Prediction, ReportData
 from infer_prof.runtimes import ollama_runtime, registry, torch_runtime
 from infer_prof.runtimes.kv import specs as kv_specs
+from infer_prof.runtimes.memory import PeakMemory
 from infer_prof.runtimes.protocol import RuntimeSpec, Unavailable, Workload
-from infer_prof.runtimes.station import PeakMemory
 
 _TOP_TOKENS = 5
 _ANSWER_TOKENS = 12
@@ -46,7 +50,7 @@ def gemma(
     """
     progress = progress or record.silent
     if (text := settings.pop("prompt", None)) is None:
-        text = defaults.QUESTION
+        text, settings["keep_prompt"] = defaults.QUESTION, True
     plan.check_prompt(text)
     if model is None:
         model = E2B
@@ -60,25 +64,34 @@ def gemma(
         raise InferProfError("gemma measures one workload under one KV policy. Use profile or bench to sweep.")
 
     data = timing.begin("gemma", planned)
-    data["settings"]["prompt"], data["ollama"] = text, ollama
+    data["settings"] |= privacy.prompt_settings(text, planned.keeps_prompt)
+    data["ollama"], journal = ollama, RequestJournal(data, planned)
     with timing.keeping_finished(data):
-        _measure(data, planned, model if isinstance(model, Model) else None, text, progress)
+        _measure(data, planned, model if isinstance(model, Model) else None, text, journal, progress)
         # A model that was loaded here is gone now, so its memory and that of the probes don't add up.
         gc.collect()
         ceilings.measure(data, progress)
+    journal.finish(keeps_others=False)
     return timing.finish(data)
 
 
-def _measure(data: ReportData, planned: plan.Plan, given: Model | None, text: str, progress: record.Progress) -> None:
-    peak = PeakMemory()
-    loaded = given or _load(planned, progress)
+def _measure(
+    data: ReportData,
+    planned: plan.Plan,
+    given: Model | None,
+    text: str,
+    journal: RequestJournal,
+    progress: record.Progress,
+) -> None:
+    loading = PeakMemory()
+    with loading.watching():
+        loaded = given or _load(planned, progress)
     ids, reason = _question_ids(loaded, text)
-    for message in loaded._source.tokenizer.warnings if reason is None else ():
-        record.warn(data, "tokenizer", message)
     planned = replace(planned, specs=plan.with_loaded(planned.specs, loaded, is_cold=given is None))
     question = Question(text, _ANSWER_TOKENS)
     callers_threads, workload = loaded.threads, planned.workloads[0]
-    timing.collect(data, Harness(planned, progress, lambda spec: spec is planned.specs[0], question))
+    harness = Harness(planned, progress, lambda spec: spec is planned.specs[0], journal, question)
+    timing.collect(data, harness, journal)
     ours = data["runs"][0]
     if ours["status"] != "ok":
         raise InferProfError(ours["reason"])
@@ -88,9 +101,11 @@ def _measure(data: ReportData, planned: plan.Plan, given: Model | None, text: st
         data["parts"], data["kv_sharing"] = _parts(loaded, workload), _kv_sharing(loaded, workload)
         progress("Predicting")
         data["prediction"] = _predict(loaded, text, ids, reason, planned.repeat, planned.specs[0].options.kv)
+        if not planned.keeps_prompt:
+            data["prediction"]["prompt"] = None
     finally:
         loaded.threads = callers_threads
-    ours["peak_memory_bytes"] = max(peak.read_bytes(), ours["peak_memory_bytes"] or 0)
+    ours["peak_memory_bytes"] = max(loading.bytes, ours["peak_memory_bytes"] or 0)
 
 
 def _find_ollama() -> OllamaInfo:
@@ -164,14 +179,12 @@ def _question_ids(model: Model, text: str) -> tuple[list[int], str | None]:
     reason = "The weights are random, so they predict nothing." if model.random_weights else None
     try:
         ids = model.encode(text)
-    except ModelError as error:
+    except (NoTokenizerError, HubError) as error:
         rng = random.Random(0)
         return [rng.randrange(model.vocab_size) for _ in range(_STAND_IN_TOKENS)], reason or str(error)
-    if len(ids) + _ANSWER_TOKENS > model._spec.context_length:
-        raise InferProfError(
-            f"The prompt has {len(ids)} tokens, and with its continuation the model's context of "
-            f"{model._spec.context_length} can't hold it. Shorten it."
-        )
+    require_context(
+        model._spec.context_length, len(ids), _ANSWER_TOKENS, "Shorten it.", "With its continuation, the prompt"
+    )
     return ids, reason
 
 

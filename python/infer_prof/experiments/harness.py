@@ -14,6 +14,7 @@ from typing import Any
 from infer_prof import host
 from infer_prof.experiments import record
 from infer_prof.experiments.plan import FRESH_PREFIX_WORDS, Plan
+from infer_prof.experiments.request_journal import RequestJournal
 from infer_prof.experiments.tally import Tally
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Request, RuntimeSpec, Sample, Setup
@@ -92,8 +93,10 @@ class Harness:
         plan: Plan,
         progress: record.Progress,
         is_profiled: Callable[[RuntimeSpec], bool],
+        journal: RequestJournal,
         question: Question | None = None,
     ) -> None:
+        self._journal = journal
         self._plan, self._progress, self._is_profiled, self._question = plan, progress, is_profiled, question
         # Our own engine alone has nobody to disturb, and its hub downloads show their progress only from here.
         is_alone = [spec.runtime_type.name for spec in plan.specs] == ["native"]
@@ -108,6 +111,8 @@ class Harness:
         ]
         self._last_seat: _Seat | None = None
         self.tallies = [seat.tallies[point] for point in range(len(plan.workloads)) for seat in self._seats]
+        self._numbers = {id(tally): number for number, tally in enumerate(self.tallies)}
+        self.resumed_requests = journal.restore(self.tallies)
 
     def run(self) -> None:
         grace_s = _INTERRUPTED_GRACE_S
@@ -157,7 +162,7 @@ class Harness:
 
     def _measure(self, group: list[_Seat], group_number: int, point: int) -> None:
         plan = self._plan
-        seats = [seat for seat in group if seat.tallies[point].ended_by is None]
+        seats = [seat for seat in group if seat.tallies[point].ended_by is None and not self._is_done(seat, point)]
         for seat in seats:
             seat.tallies[point].group = group_number
             self._prepare(seat, point)
@@ -167,6 +172,18 @@ class Harness:
             for seat in seats[first:] + seats[:first]:
                 self._take_turn(seat, seat.tallies[point], round_number)
 
+    def _is_done(self, seat: _Seat, point: int) -> bool:
+        """By an earlier run, whose journal this one goes on from."""
+        tally = seat.tallies[point]
+        self._note_phases(seat, tally)
+        return all(len(samples) >= self._plan.repeat for samples in tally.timed_lists())
+
+    def _note_phases(self, seat: _Seat, tally: Tally) -> None:
+        if not self._is_profiled(seat.spec):
+            tally.missing["phases"] = "Only profile times components."
+        elif seat.loaded and not seat.loaded.has_laps:
+            tally.missing["phases"] = f"{seat.spec.runtime_type.name} can't be timed by component."
+
     def _prepare(self, seat: _Seat, point: int) -> None:
         tally = seat.tallies[point]
         try:
@@ -174,10 +191,7 @@ class Harness:
         except Failure as failure:
             return seat.give_up(failure, point)
         tally.load_s = loaded.load_s
-        if not self._is_profiled(seat.spec):
-            tally.missing["phases"] = "Only profile times components."
-        elif not loaded.has_laps:
-            tally.missing["phases"] = f"{seat.spec.runtime_type.name} can't be timed by component."
+        self._note_phases(seat, tally)
         try:
             self._report_step(seat, tally, "preparing")
             seat.call("prepare", tally.workload)
@@ -189,11 +203,10 @@ class Harness:
         if repeat < 0:
             step, requests = f"warm-up {round_number + 1} of {plan.warmup}", [tally.warmups]
         else:
-            step, requests = f"repeat {repeat + 1} of {plan.repeat}", [tally.repeats]
-            if "phases" not in tally.missing:
-                # Going second is no advantage to either if they swap, so their ratio is the instruments' overhead.
-                requests.insert(1 - repeat % 2, tally.instrumented)
-        if tally.ended_by is None:
+            # Going second is no advantage to either if they swap, so their ratio is the instruments' overhead.
+            step, requests = f"repeat {repeat + 1} of {plan.repeat}", tally.timed_lists()[:: -1 if repeat % 2 else 1]
+            requests = [samples for samples in requests if len(samples) <= repeat]
+        if requests and tally.ended_by is None:
             self._report_step(seat, tally, step)
         for samples in requests:
             if tally.ended_by is None:
@@ -218,6 +231,7 @@ class Harness:
             tally.facts, tally.peak_memory_bytes = seat.call("facts")
         except Failure as failure:
             tally.fail(failure)
+        self._journal.add(self._numbers[id(tally)], tally, samples)
 
     def _ask(self, seat: _Seat) -> None:
         tally, question = seat.tallies[-1], self._question

@@ -7,12 +7,16 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, cast
 
 from infer_prof import defaults, host, options
 from infer_prof.errors import InferProfError
+from infer_prof.experiments.journal import path_of
 from infer_prof.model import MAX_THREADS, Model
 from infer_prof.models import WEIGHT_RECIPES, Source, describe, resolve
+from infer_prof.models.context import positions
+from infer_prof.reports import privacy
 from infer_prof.reports.schema import ModelInfo
 from infer_prof.runtimes import registry
 from infer_prof.runtimes.kv import specs as kv_specs
@@ -54,6 +58,9 @@ class Settings(TypedDict, total=False):
     random_weights: bool
     seed: int
     kv: str | Sequence[str] | None
+    keep_prompt: bool
+    resume: bool
+    journal: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,9 @@ class Plan:
     text: str | None
     repeat: int
     warmup: int
+    keeps_prompt: bool
+    resume: bool
+    journal: Path | None
 
     @property
     def needs_fresh_prefix(self) -> bool:
@@ -77,7 +87,7 @@ class Plan:
             "model": self.setup.model,
             "runtimes": [spec.label for spec in self.specs],
             "workloads": [asdict(workload) for workload in self.workloads],
-            "prompt": self.text,
+            **privacy.prompt_settings(self.text, self.keeps_prompt),
             "repeat": self.repeat,
             "warmup": self.warmup,
             "weights": self.setup.weights,
@@ -85,6 +95,7 @@ class Plan:
             "seed": self.setup.seed,
             "threads_given": self.setup.threads_given,
             "default_threads": host.default_threads(),
+            "load_noise": defaults.LOAD_NOISE,
         }
 
 
@@ -148,7 +159,7 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
     if text is not None:
         length = _most_tokens(text, source, specs)
     else:
-        room = ((info and info["context_length"]) or _MAX_TOKENS) - max(depths) - max(new_tokens)
+        room = ((info and info["context_length"]) or _MAX_TOKENS) - positions(max(depths), max(new_tokens))
         length = max(min(defaults.PROMPT_TOKENS, room), 1)
     axes = [axis("prompt_tokens", length), new_tokens, depths, axis("batch", 1), threads]
     workloads = list(itertools.islice(itertools.starmap(Workload, itertools.product(*axes)), _MAX_WORKLOADS + 1))
@@ -156,7 +167,10 @@ def make(model: ModelLike | None, specs: list[RuntimeSpec], settings: Settings) 
         raise InferProfError(f"The comma lists make more than {_MAX_WORKLOADS} workloads. Shorten them.")
     if isinstance(model, Model):
         specs = with_loaded(specs, model)
-    return Plan(specs, setup, workloads, info, text, repeat, warmup)
+    keeps_prompt, resume = bool(settings.get("keep_prompt")), bool(settings.get("resume"))
+    return Plan(
+        specs, setup, workloads, info, text, repeat, warmup, keeps_prompt, resume, path_of(settings.get("journal"))
+    )
 
 
 def with_loaded(specs: list[RuntimeSpec], model: Model, *, is_cold: bool = False) -> list[RuntimeSpec]:

@@ -39,6 +39,13 @@ def with_option(runtime: str, key: str, value: str) -> str:
     return f"{name}:{','.join(filter(None, [*kept, f'{key}={value}', policy]))}"
 
 
+def of_model(command: str, data: ReportData, run: Run, *flags: str) -> str:
+    """A command that takes the run's model and no workload."""
+    own = re.search(r"[:,]model=(.*?)(,\w+=|$)", runtime_of(run) or "")
+    model = own[1] if own else data["settings"].get("model") or "MODEL"
+    return " ".join(map(_quoted, ["infer-prof", command, f"./{model}" if model.startswith("-") else model, *flags]))
+
+
 def line(command: str, data: ReportData, run: Run, runtimes: Sequence[str], **swept: int) -> str:
     """Each of `swept` is measured after the run's own value. A text prompt becomes its count of tokens."""
     asked, words = data["settings"], ["infer-prof", command]

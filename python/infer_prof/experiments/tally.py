@@ -6,7 +6,7 @@ from typing import Any
 from infer_prof import _core
 from infer_prof.experiments import spans
 from infer_prof.reports.schema import Repeat, Run
-from infer_prof.runtimes.protocol import Answer, Facts, RuntimeSpec, Sample, Workload
+from infer_prof.runtimes.protocol import DECODE_METRICS, Answer, Facts, RuntimeSpec, Sample, Workload
 from infer_prof.runtimes.station import Failure
 
 # A server that stalls costs a whole timeout each time.
@@ -14,12 +14,20 @@ _MAX_FAILURES_IN_A_ROW = 3
 
 
 def _repeat(sample: Sample) -> Repeat:
-    return {
-        "arrivals_s": sample.arrivals_s,
-        "prompt_tokens": sample.prompt_tokens,
-        "new_tokens": sample.new_tokens,
-        "figures": sample.figures,
-    }
+    repeat = Repeat(
+        arrivals_s=sample.arrivals_s,
+        prompt_tokens=sample.prompt_tokens,
+        new_tokens=sample.new_tokens,
+        figures=sample.figures,
+    )
+    missing = sample.missing
+    if sample.decoded_tokens is None and len(sample.arrivals_s) < sample.new_tokens:
+        missing = dict.fromkeys(DECODE_METRICS, "The runtime does not say how many tokens each arrival held.") | missing
+    elif sample.decoded_tokens is not None and sample.decoded_tokens != sample.new_tokens - 1:
+        repeat["decoded_tokens"] = sample.decoded_tokens
+    if missing:
+        repeat["missing"] = missing
+    return repeat
 
 
 @dataclass
@@ -42,6 +50,10 @@ class Tally:
     answer: Answer | None = None
     missing: dict[str, str] = field(default_factory=dict)
     _failures_in_a_row: int = 0
+
+    def timed_lists(self) -> list[list[Sample]]:
+        """Each gets one request a repeat."""
+        return [self.repeats] if "phases" in self.missing else [self.repeats, self.instrumented]
 
     def succeed(self, samples: list[Sample], sample: Sample) -> None:
         samples.append(sample)

@@ -6,7 +6,9 @@ from typing import cast
 from infer_prof.experiments import cautions, ceilings, interrupts, record
 from infer_prof.experiments.harness import Harness
 from infer_prof.experiments.plan import Plan
+from infer_prof.experiments.request_journal import RequestJournal
 from infer_prof.experiments.tally import Tally
+from infer_prof.render.text import counted
 from infer_prof.reports import Report, names, summary
 from infer_prof.reports.schema import ModelInfo, ReportData
 
@@ -33,14 +35,18 @@ def _add_runs(data: ReportData, tallies: list[Tally]) -> None:
         data["model"] = cast(ModelInfo, {**blank, **known})
 
 
-def collect(data: ReportData, harness: Harness) -> None:
+def collect(data: ReportData, harness: Harness, journal: RequestJournal) -> None:
     """Runs the harness and adds its runs. If bad input ended every one of them, there is nothing to report."""
     tallies = harness.tallies
+    if count := harness.resumed_requests:
+        record.warn(data, "resumed", f"{counted(count, 'timed request')} came from a run begun at {journal.started}.")
     try:
         harness.run()
     finally:
         with interrupts.deferred():
             _add_runs(data, tallies)
+            if journal.fault:
+                record.warn(data, "not_saved", f"Some requests could not be saved for --resume: {journal.fault}")
     if not any(tally.repeats for tally in tallies):
         errors = [tally.ended_by.bad_input if tally.ended_by else None for tally in tallies]
         if errors[0] is not None and all(errors):
@@ -50,6 +56,8 @@ def collect(data: ReportData, harness: Harness) -> None:
 
 @interrupts.unbroken
 def finish(data: ReportData) -> Report:
+    if data["status"] == "interrupted":
+        record.warn(data, "resumable", "To go on from here, add --resume to the command.")
     summary.summarise(data)
     cautions.of_runs(data)
     return record.finish(data)
@@ -58,8 +66,10 @@ def finish(data: ReportData) -> Report:
 def measure(kind: str, plan: Plan, progress: record.Progress | None) -> Report:
     progress = progress or record.silent
     data = begin(kind, plan)
+    journal = RequestJournal(data, plan)
     with keeping_finished(data):
-        collect(data, Harness(plan, progress, is_profiled=lambda _: kind == "profile"))
+        collect(data, Harness(plan, progress, lambda _: kind == "profile", journal), journal)
         if data["status"] == "ok":
             ceilings.measure(data, progress)
+    journal.finish(keeps_others=False)
     return finish(data)

@@ -37,16 +37,27 @@ def scored_merges(tokens: Sequence[str], scores: Sequence[float], origin: str) -
 
 
 def character_level(
-    vocab: dict[str, int], merges: list[tuple[str, str]], space_prefix: bool, unknown: str | None = None
+    vocab: dict[str, int],
+    merges: list[tuple[str, str]],
+    space_prefix: bool,
+    unknown: str | None = None,
+    rewrites: Sequence[dict[str, object]] = (),
 ) -> tokenizers.Tokenizer:
     model = {"vocab": vocab, "merges": merges, "byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
+    return with_marked_spaces({"type": "BPE", **model}, space_prefix, rewrites)
+
+
+def with_marked_spaces(
+    model: dict[str, object], space_prefix: bool, rewrites: Sequence[dict[str, object]]
+) -> tokenizers.Tokenizer:
+    """`rewrites` are normalisers that come first."""
     prefix = [{"type": "Prepend", "prepend": _SPACE}] if space_prefix else []
     strip = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if space_prefix else []
     decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *strip]
     return from_document(
         {
-            "model": {"type": "BPE", **model},
-            "normalizer": {"type": "Sequence", "normalizers": [*prefix, _replace(" ", _SPACE)]},
+            "model": model,
+            "normalizer": {"type": "Sequence", "normalizers": [*rewrites, *prefix, _replace(" ", _SPACE)]},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
     )

@@ -15,6 +15,7 @@ def describe(source: Source, random_weights: bool) -> ModelInfo:
         "name": source.name,
         "architecture": source.architecture.removesuffix("_text"),
         "format": source.format,
+        "peer": source.peer,
         "random_weights": random_weights,
         "vocab_size": source.vocab_size,
         "context_length": source.context_length,

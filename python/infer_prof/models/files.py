@@ -1,6 +1,7 @@
 """Where a model's files are. A folder is here; the hub is in `hub.py`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +10,8 @@ from infer_prof.errors import ModelError
 from infer_prof.models.damage import why_absent
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+# Vision projectors, drafters and importance matrices are GGUFs too, and are named after the model that they serve.
+_SIDECAR = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
 
 
 class Files(Protocol):
@@ -51,6 +54,12 @@ def gguf_parts(name: str) -> list[str]:
     if not match or not int(match[1]):
         return [name]
     return [f"{gguf_stem(name)}-{part:05}-of-{match[1]}.gguf" for part in range(1, int(match[1]) + 1)]
+
+
+def gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
+    """Stem -> the names of its parts."""
+    models = (name for name in names if name.endswith(".gguf") and not _SIDECAR.search(name.rpartition("/")[2]))
+    return {gguf_stem(name): gguf_parts(name) for name in models}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Builds the tokenizer of a transformers folder, from `tokenizer.json` or from SentencePiece's `tokenizer.model`."""
 
+import base64
 import importlib
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken
 
@@ -9,7 +11,7 @@ from infer_prof.errors import ModelError
 from infer_prof.models import bpe
 from infer_prof.models.damage import require_genuine
 from infer_prof.models.settings import Settings, read_json
-from infer_prof.models.tokenizer import NO_TEXT, Backend, Tokenizer, blaming, from_document
+from infer_prof.models.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, blaming, from_document
 
 FILES = ("tokenizer.json", "tokenizer.model")
 _MAX_SENTENCEPIECE_BYTES = 32 << 20
@@ -38,6 +40,17 @@ def _from_json(path: Path) -> tuple[Backend, int | None]:
     return backend, full[0] if full[: len(plain)] != plain else None
 
 
+def _rewrites(rules: Any) -> list[dict[str, object]]:
+    """What SentencePiece does to a text first."""
+    steps: list[dict[str, object]] = []
+    if table := rules.precompiled_charsmap:
+        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
+    if rules.remove_extra_whitespaces:
+        changes = ((" {2,}", " "), (r"\A | \z", ""))
+        steps += [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in changes]
+    return steps
+
+
 def _from_sentencepiece(path: Path, config: Settings) -> tuple[Backend, int | None]:
     require_genuine(path)
     try:
@@ -47,17 +60,25 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[Backend, int | No
     with path.open("rb") as file:
         model = schema.ModelProto.FromString(file.read(_MAX_SENTENCEPIECE_BYTES))
     trainer, rules, kinds = model.trainer_spec, model.normalizer_spec, model.SentencePiece
-    rewrites_text = rules.precompiled_charsmap or rules.remove_extra_whitespaces or not rules.escape_whitespaces
-    if trainer.model_type != trainer.BPE or trainer.treat_whitespace_as_suffix or rewrites_text:
-        raise ModelError(
-            f"{path} is a unigram model or normalises text, and only plain BPE is implemented. "
-            f"{NO_TEXT}, or add a tokenizer.json."
+    if trainer.model_type not in (trainer.BPE, trainer.UNIGRAM) or trainer.treat_whitespace_as_suffix:
+        raise NoTokenizerError(
+            f"{path} is neither BPE nor unigram, or ends its words with a space. {NO_TEXT}, or add a tokenizer.json."
         )
-    tokens = [piece.piece for piece in model.pieces]
-    merges = bpe.scored_merges(tokens, [piece.score for piece in model.pieces], str(path))
-    vocab = {token: index for index, token in enumerate(tokens)}
+    tokens, scores = [piece.piece for piece in model.pieces], [piece.score for piece in model.pieces]
+    if not 0 <= trainer.unk_id < len(tokens):
+        raise ValueError("it has no token for unknown text")
     prefix = config.flag("add_prefix_space", rules.add_dummy_prefix)
-    definition = bpe.character_level(vocab, merges, prefix, tokens[trainer.unk_id])
+    if trainer.model_type == trainer.BPE:
+        vocab, merges = (
+            {token: index for index, token in enumerate(tokens)},
+            bpe.scored_merges(tokens, scores, str(path)),
+        )
+        definition = bpe.character_level(vocab, merges, prefix, tokens[trainer.unk_id], _rewrites(rules))
+    else:
+        pieces = {"vocab": list(zip(tokens, scores, strict=True)), "byte_fallback": trainer.byte_fallback}
+        definition = bpe.with_marked_spaces(
+            {"type": "Unigram", "unk_id": trainer.unk_id, **pieces}, prefix, _rewrites(rules)
+        )
     # A token that is matched in normalised text would get the space prefix itself.
     definition.add_tokens(
         [

@@ -3,18 +3,20 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models import gguf_tokenizer
-from infer_prof.models.damage import open_checkpoint
+from infer_prof.models.damage import open_checkpoint, require_all_layers, require_filled
 from infer_prof.models.families import require_family
 from infer_prof.models.families.common import MAX_CONTEXT
+from infer_prof.models.hub_gguf import HubGguf
+from infer_prof.models.ollama import OllamaGguf
 from infer_prof.models.settings import Settings
 from infer_prof.models.source import Source
 from infer_prof.models.spec import RopeSpec, Spec
-from infer_prof.models.tensors import all_names, with_gguf_names
+from infer_prof.models.tensors import all_names, unfused, with_gguf_names
 from infer_prof.models.tokenizer import Tokenizer, blaming
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -35,10 +37,9 @@ class GgufFiles(Protocol):
 
 class GgufSource(Source):
     format = "gguf"
-    _other_runtime = "llama.cpp"
 
     def __init__(self, argument: str, name: str, files: GgufFiles) -> None:
-        super().__init__(argument, name)
+        super().__init__(argument, name, files.repo if isinstance(files, HubGguf) else None)
         self._files = files
 
     def weights_cached(self) -> bool:
@@ -48,7 +49,32 @@ class GgufSource(Source):
         return self._files.fetch()
 
     def open(self) -> tuple[Spec, Checkpoint]:
-        return self.spec, self._checkpoint
+        spec, checkpoint = self.spec, self._checkpoint
+        with self.offering_another_runtime():
+            self._mending(lambda: require_filled(spec, checkpoint, str(self.weight_files()[0])))
+        ropes = list(spec.ropes)
+        if ROPE_DIVISORS in self._tensors:
+            for index in {layer.rope for layer in spec.layers if layer.window is None}:
+                ropes[index] = self._divided(ropes[index])
+        return replace(spec, ropes=tuple(ropes)), checkpoint
+
+    def preview(self) -> tuple[Spec, Checkpoint]:
+        return self.spec, self._header
+
+    @property
+    def peer(self) -> str | None:
+        if isinstance(self._files, OllamaGguf):
+            return "ollama"
+        return None if self.has_towers else "llama.cpp"
+
+    @property
+    def has_towers(self) -> bool:
+        """llama.cpp refuses a file that has tensors beside the text model's."""
+        return any(name.startswith(_TOWERS) for name in self._tensors)
+
+    @property
+    def file_type(self) -> object:
+        return self._metadata.get("general.file_type")
 
     @property
     def architecture(self) -> str:
@@ -80,7 +106,7 @@ class GgufSource(Source):
         """The transformers config of this model. It leaves out the divisors in `rope_freqs`."""
         family = require_family(self.architecture)
         keys = self._keys(f"{self.architecture}.").replacing({"vocab_size": self.vocab_size})
-        return family.config_from_gguf(keys, self._tensors) | {
+        return family.config_from_gguf(keys, unfused(self._tensors)) | {
             "vocab_size": self.vocab_size,
             "tie_word_embeddings": "output.weight" not in self._tensors,
         }
@@ -97,16 +123,21 @@ class GgufSource(Source):
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        checkpoint = open_checkpoint(self.weight_files())
+        checkpoint = self._mending(lambda: open_checkpoint(self.weight_files()))
         if checkpoint.format != "gguf":
             raise ModelError(f"{self.argument} is a safetensors file. Name the folder that holds it and its config.")
         return checkpoint
 
     @cached_property
+    def _header(self) -> Checkpoint:
+        is_remote = isinstance(self._files, HubGguf) and not self._files.cached()
+        return cast(HubGguf, self._files).header() if is_remote else self._checkpoint
+
+    @cached_property
     def _metadata(self) -> dict[str, Any]:
-        metadata = self._checkpoint.metadata()
+        metadata = self._header.metadata()
         keys = Settings(metadata, self.argument)
-        if (parts := keys.count("split.count")) > len(self.weight_files()):
+        if (parts := keys.count("split.count")) > self._header.file_count:
             raise ModelError(
                 f"{self.argument} is part {keys.count('split.no') + 1} of {parts} of a split GGUF. "
                 f"Put all parts in one folder, named NAME-00001-of-{parts:05}.gguf and so on."
@@ -115,7 +146,7 @@ class GgufSource(Source):
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[str, list[int]]]:
-        return self._checkpoint.tensors()
+        return self._header.tensors()
 
     @property
     def _tokenizer_keys(self) -> Settings:
@@ -128,9 +159,7 @@ class GgufSource(Source):
     def _read_spec(self) -> Spec:
         family, spec = require_family(self.architecture), self._original_spec
         ropes = [replace(rope, interleaved=family.gguf_interleaves_rope) for rope in spec.ropes]
-        if ROPE_DIVISORS in self._tensors:
-            for index in {layer.rope for layer in spec.layers if layer.window is None}:
-                ropes[index] = self._divided(ropes[index])
+        require_all_layers(self._tensors, len(spec.layers), self.argument)
         spec = with_gguf_names(replace(spec, ropes=tuple(ropes), norm_offset=0.0), self._tensors)
         unknown = [
             name for name in self._tensors.keys() - all_names(spec) - {ROPE_DIVISORS} if not name.startswith(_TOWERS)
@@ -152,7 +181,7 @@ class GgufSource(Source):
 
     def _read_tokenizer(self) -> Tokenizer:
         with blaming(f"The tokenizer in {self.argument} is damaged"):
-            return gguf_tokenizer.build(self._tokenizer_keys, self.bos_id)
+            return gguf_tokenizer.build(self._tokenizer_keys, self.bos_id, self.vocab_size)
 
     def _read_chat_template(self) -> str | None:
         return self._keys("tokenizer.").text("chat_template", "")

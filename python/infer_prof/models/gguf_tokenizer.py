@@ -1,14 +1,12 @@
 """Builds the tokenizer that a GGUF's `tokenizer.ggml.*` keys describe. It gives the ids that llama.cpp gives."""
 
-from typing import NamedTuple
-
 import tokenizers
 from tokenizers import AddedToken
 
-from infer_prof.errors import ModelError
 from infer_prof.models import bpe
+from infer_prof.models.gguf_splits import SPLITS, Split
 from infer_prof.models.settings import Settings
-from infer_prof.models.tokenizer import NO_TEXT, Backend, Tokenizer, from_document
+from infer_prof.models.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, from_document
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
@@ -16,33 +14,6 @@ _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _STOP_TOKENS = {
     *("<eos>", "<turn|>", "<|tool_response>", "<end_of_turn>"),
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-}
-
-
-class _Split(NamedTuple):
-    """How a byte-level tokenizer cuts text into the words that it merges within."""
-
-    patterns: tuple[str, ...]
-    whole_words: bool = False
-    """A word that is in the vocabulary is not merged."""
-    bos: bool = False
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_WORDS = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-_LLAMA3 = _Split((rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), whole_words=True, bos=True)
-_QWEN2 = _Split((rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",))
-_SPLITS = {
-    "default": _Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2": _Split((_GPT2,)),
-    "smollm": _Split((r"\p{N}", _GPT2)),
-    "tekken": _Split((rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",), whole_words=True, bos=True),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
 }
 
 
@@ -56,7 +27,7 @@ def _split_name(keys: Settings) -> str:
 
 
 def bos_id(keys: Settings, always: bool) -> int | None:
-    split = _SPLITS.get(_split_name(keys))
+    split = SPLITS.get(_split_name(keys))
     by_default = _kind(keys) in ("llama", "gemma4") or (split is not None and split.bos)
     declared = keys.ids("bos_token_id") or ([1] if _kind(keys) == "llama" else [])
     return declared[0] if declared and (always or keys.flag("add_bos_token", by_default)) else None
@@ -82,7 +53,7 @@ def _listed_merges(keys: Settings, vocab: dict[str, int]) -> list[tuple[str, str
     return merges
 
 
-def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Split) -> tokenizers.Tokenizer:
+def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: Split) -> tokenizers.Tokenizer:
     cuts = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in split.patterns
@@ -97,24 +68,21 @@ def _byte_level(vocab: dict[str, int], merges: list[tuple[str, str]], split: _Sp
     )
 
 
-def build(keys: Settings, bos: int | None) -> Tokenizer:
+def build(keys: Settings, bos: int | None, vocab_size: int) -> Tokenizer:
     kind, split_name = _kind(keys), _split_name(keys)
-    if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split_name not in _SPLITS):
+    if kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and split_name not in SPLITS):
         # A wrong split would still decode cleanly, so a guess could never be caught.
-        raise ModelError(
+        raise NoTokenizerError(
             f"The tokenizer in {keys.origin} (model {kind!r}, pre-tokenizer {split_name!r}) is not one that infer-prof "
             f"implements. {NO_TEXT}."
         )
+    if kind == "llama":  # Ollama's Gemma 3 files list tokens that have no row, and so can't be fed.
+        lists = [key for key in ("tokens", "scores", "token_type") if keys.has(key)]
+        keys = keys.replacing({key: keys.array(key, object)[:vocab_size] for key in lists})
     tokens = keys.array("tokens", str)
     vocab = {token: index for index, token in enumerate(tokens)}
-    warnings = []
     if kind == "gpt2":
-        definition = _byte_level(vocab, _listed_merges(keys, vocab), _SPLITS[split_name])
-        if split_name == "default":
-            warnings.append(
-                f"{keys.origin} does not say how to split text into words, so its token ids may differ from the "
-                "original model's. Convert it again with llama.cpp's converter if they must agree."
-            )
+        definition = _byte_level(vocab, _listed_merges(keys, vocab), SPLITS[split_name])
     elif kind == "gemma4":
         definition = bpe.character_level(vocab, _listed_merges(keys, vocab), space_prefix=False)
     else:
@@ -132,4 +100,4 @@ def build(keys: Settings, bos: int | None) -> Tokenizer:
     )
     named = {name: keys.ids(f"{name}_id") for name in ("bos_token", "eos_token")}
     texts = {name: tokens[ids[0]] for name, ids in named.items() if ids and ids[0] < len(tokens)}
-    return Tokenizer(Backend(definition), bos, texts, warnings)
+    return Tokenizer(Backend(definition), bos, texts)

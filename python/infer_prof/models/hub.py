@@ -1,16 +1,17 @@
 """Files on the Hugging Face hub. What is in its cache is used as it is, with no request."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from infer_prof.errors import ModelError
-from infer_prof.models.files import Folder, gguf_parts, gguf_stem
+from infer_prof.models.files import Folder, gguf_models
 
 MAIN = "main"
 _LISTING_TIMEOUT_S = 15.0
+_COMPARED_BYTES = 1 << 20
 _COMMIT = re.compile("[0-9a-f]{40}")
+_TYPE = re.compile(r"(?<![^-._/])(?:[IT]?Q\d\w*|B?F(?:16|32))(?![^-.])", re.IGNORECASE)
 
 
 class HubError(ModelError):
@@ -55,8 +56,54 @@ class HubRepo:
             raise self._listing
         return self._listing
 
+    def starts(self, name: str, sizes_bytes: Sequence[int]) -> Iterator[bytes]:
+        """Ever longer starts of a file, and last all of it if it is shorter. Nothing is saved."""
+        from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url, start = hf_hub_url(self.repo, name, revision=self._commit()), bytearray()
+        headers = build_hf_headers() | {"Range": f"bytes=0-{sizes_bytes[-1] - 1}"}
+        sizes = list(sizes_bytes)
+        try:
+            session = get_session()
+            with session.stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_LISTING_TIMEOUT_S
+            ) as reply:
+                if not reply.is_success:
+                    reply.read()
+                    hf_raise_for_status(reply)
+                for data in reply.iter_bytes():
+                    start += data
+                    if len(start) >= sizes[0]:
+                        yield bytes(start)
+                        if not (sizes := sizes[1:]):
+                            return
+        except Exception as error:  # As in `names`.
+            raise self._explain(error) from error
+        yield bytes(start)
+
+    def mend(self) -> bool:
+        """Downloads again each cached file that is cut off, which a plain download would keep."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        is_mended = False
+        for name, path in ((name, path) for name in self.cached_names() if (path := self.cached(name))):
+            try:
+                size_bytes = get_hf_file_metadata(hf_hub_url(self.repo, name, revision=self._commit())).size
+            except Exception:  # As in `names`. The caller has a fault of its own to report.
+                break
+            # A file that differs in other ways may have been edited on purpose.
+            if size_bytes and path.stat().st_size < size_bytes and self._is_a_start(name, path):
+                is_mended = bool(self._download(name, force=True))
+        return is_mended
+
+    def _is_a_start(self, name: str, path: Path) -> bool:
+        with path.open("rb") as file:
+            own = file.read(_COMPARED_BYTES)
+        return next(self.starts(name, [_COMPARED_BYTES])).startswith(own)
+
     def hint(self) -> str | None:
-        tags = sorted({re.split(r"[-./]", stem)[-1] for stem in _gguf_models(self.names())})
+        tags = sorted({(_TYPE.findall(stem) or re.split("[-./]", stem))[-1] for stem in gguf_models(self.names())})
         return (
             f"Name one of its GGUF files as {self.name}:TAG, where TAG is one of {', '.join(tags)}." if tags else None
         )
@@ -74,11 +121,11 @@ class HubRepo:
         snapshot = self._snapshot()
         return snapshot.name if snapshot else self._revision
 
-    def _download(self, name: str) -> Path:
+    def _download(self, name: str, force: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.repo, name, revision=self._commit()))
+            return Path(hf_hub_download(self.repo, name, revision=self._commit(), force_download=force))
         except Exception as error:  # As in `names`.
             raise self._explain(error) from error
 
@@ -111,48 +158,3 @@ class HubRepo:
                 "Check the connection, or name a folder or a .gguf file on this machine"
             )
         return HubError(f"{self.name} {fault}.")
-
-
-def _gguf_models(names: Iterable[str]) -> dict[str, list[str]]:
-    """Stem -> the names of its parts. Vision projectors are GGUFs too, but no models."""
-    return {
-        gguf_stem(name): gguf_parts(name) for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()
-    }
-
-
-@dataclass(frozen=True)
-class HubGguf:
-    """The one GGUF of a repository whose name ends in a tag such as Q4_K_M."""
-
-    repo: HubRepo
-    tag: str
-
-    def cached(self) -> bool:
-        return self._cached_paths() is not None
-
-    def fetch(self) -> list[Path]:
-        if paths := self._cached_paths():
-            return paths
-        matches = self._matches(self.repo.names())
-        if not matches:
-            hint = self.repo.hint() or f"It has no GGUF files at all, so leave out :{self.tag}."
-            raise ModelError(f"{self.repo.repo} has no GGUF file for {self.tag}. {hint}")
-        if len(matches) > 1:
-            choices = ", ".join(f"{self.repo.name}:{parts[0]}" for parts in matches)
-            raise ModelError(f"Several files of {self.repo.repo} match {self.tag}. Name one of: {choices}.")
-        if missing := set(matches[0]) - set(self.repo.names()):
-            raise ModelError(f"{self.repo.repo} lacks {min(missing)}, a part of this GGUF. Choose another tag.")
-        return [path for name in matches[0] if (path := self.repo.find(name))]
-
-    def _cached_paths(self) -> list[Path] | None:
-        matches = self._matches(self.repo.cached_names())
-        paths = [path for name in matches[0] if (path := self.repo.cached(name))] if len(matches) == 1 else []
-        return paths if paths and len(paths) == len(matches[0]) else None
-
-    def _matches(self, names: Iterable[str]) -> list[list[str]]:
-        models = _gguf_models(names)
-        if gguf_stem(self.tag) in models:
-            return [models[gguf_stem(self.tag)]]
-        # The boundaries keep F16 from matching BF16, and Q4_K from matching Q4_K_M.
-        ending = re.compile(rf"(^|[-._/]){re.escape(gguf_stem(self.tag))}$", re.IGNORECASE)
-        return [parts for stem, parts in sorted(models.items()) if ending.search(stem)]

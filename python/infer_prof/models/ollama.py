@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from infer_prof.errors import ModelError
 from infer_prof.models.settings import Settings, read_json
 
 _MEDIA_TYPE = "application/vnd.ollama.image."
+# The two layouts name Ollama's own registry differently.
+_OWN_HOST = re.compile(r"^(registry\.ollama\.ai|ollama\.com)/(?=.*/)")
 
 
 def _stores() -> list[Path]:
@@ -22,12 +25,19 @@ def _manifests() -> Iterator[tuple[Path, Path]]:
     """(store, manifest), where a manifest's path ends in host/namespace/name/tag."""
     for store in _stores():
         if os.access(store, os.R_OK):
-            yield from ((store, manifest) for manifest in sorted(store.glob("manifests/*/*/*/*")))
+            # From 0.40 on, Ollama reads the first of these, and may leave an older manifest in the second.
+            for layout in ("manifests-v2", "manifests"):
+                yield from ((store, each) for each in sorted(store.glob(f"{layout}/*/*/*/*")) if each.is_file())
 
 
 def _short_name(manifest: Path) -> str:
     namespace, name, tag = manifest.parts[-3:]
     return f"{namespace}/{name}:{tag}".removeprefix("library/")
+
+
+def _readable(store: Path, entry: Settings) -> Path | None:
+    blob = store / "blobs" / entry.text("digest").replace(":", "-")
+    return blob if re.fullmatch("sha256:[0-9a-f]{64}", entry.text("digest")) and os.access(blob, os.R_OK) else None
 
 
 @dataclass(frozen=True)
@@ -41,14 +51,14 @@ class OllamaGguf:
     def fetch(self) -> list[Path]:
         found = self._find()
         if not found:
-            installed = ", ".join(_short_name(manifest) for _, manifest in _manifests()) or "no models"
+            installed = ", ".join(dict.fromkeys(_short_name(manifest) for _, manifest in _manifests())) or "no models"
             raise ModelError(
                 f"Ollama's store ({', '.join(map(str, _stores()))}) has no model {self.name}; it holds {installed}. "
                 f"Run `ollama pull {self.name}`, or set OLLAMA_MODELS to a store that you can read."
             )
         store, path = found
         manifest = Settings(read_json(path), str(path))
-        layers = [Settings(layer, str(path)) for layer in manifest.array("layers", dict)]
+        layers = [Settings(layer, str(path)) for layer in self._layers(store, manifest)]
         kinds = [layer.text("mediaType").removeprefix(_MEDIA_TYPE) for layer in layers]
         if "adapter" in kinds or "model" not in kinds:
             fault = "adds an adapter to its weights" if "adapter" in kinds else "is not stored as a GGUF"
@@ -57,15 +67,28 @@ class OllamaGguf:
             )
         return [self._blob(store, layer) for layer, kind in zip(layers, kinds, strict=True) if kind == "model"]
 
-    def _blob(self, store: Path, layer: Settings) -> Path:
-        digest = layer.text("digest")
-        blob = store / "blobs" / digest.replace(":", "-")
-        if not re.fullmatch("sha256:[0-9a-f]{64}", digest) or not os.access(blob, os.R_OK):
-            raise ModelError(f"The weights of {self.name} ({blob}) can't be read. Run `ollama pull {self.name}` again.")
-        return blob
+    def _layers(self, store: Path, manifest: Settings) -> list[dict[str, Any]]:
+        """A list names a manifest for each of Ollama's runners, and the store holds those that were pulled."""
+        if not manifest.has("manifests"):
+            return manifest.array("layers", dict)
+        listed = [Settings(each, manifest.origin) for each in manifest.array("manifests", dict)]
+        ggufs = [each for each in listed if each.text("format", "gguf") == "gguf" and each.text("runner", "") != "mlx"]
+        pulled = [each for each in ggufs if _readable(store, each)]
+        if not pulled and (not ggufs or any(_readable(store, each) for each in listed)):
+            return []
+        path = self._blob(store, min(pulled or ggufs, key=lambda each: each.text("runner", "") != "llamacpp"))
+        return Settings(read_json(path), str(path)).array("layers", dict)
+
+    def _blob(self, store: Path, entry: Settings) -> Path:
+        if blob := _readable(store, entry):
+            return blob
+        raise ModelError(
+            f"A part of {self.name} ({entry.text('digest')} in {store}) can't be read. "
+            f"Run `ollama pull {self.name}` again."
+        )
 
     def _find(self) -> tuple[Path, Path] | None:
-        *folders, last = self.name.lower().split("/")
+        *folders, last = _OWN_HOST.sub("", self.name.lower()).split("/")
         name, _, tag = last.partition(":")
         wanted = [*(folders or ["library"]), name, tag or "latest"]
         for store, manifest in _manifests():

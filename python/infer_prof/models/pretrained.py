@@ -1,6 +1,5 @@
 """A model as transformers saves it: a config, safetensors files and a tokenizer, in a folder or on the hub."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models import folder_tokenizer
 from infer_prof.models.builtin import CONFIGS
-from infer_prof.models.damage import open_checkpoint
+from infer_prof.models.damage import open_checkpoint, require_all_layers, require_filled
 from infer_prof.models.families import require_family
 from infer_prof.models.families.common import MAX_CONTEXT
 from infer_prof.models.files import Files
@@ -22,7 +21,7 @@ from infer_prof.models.settings import Settings, read_json, read_text
 from infer_prof.models.source import Source
 from infer_prof.models.spec import Spec
 from infer_prof.models.tensors import with_safetensors_names
-from infer_prof.models.tokenizer import NO_TEXT, Tokenizer
+from infer_prof.models.tokenizer import NO_TEXT, NoTokenizerError, Tokenizer
 
 _WEIGHTS = (
     "model.safetensors",
@@ -38,24 +37,22 @@ _QUANTISED_TENSORS = {
     ".weight_scale": "scales of its own",
     ".absmax": "bitsandbytes",
 }
-OWN_FILES = re.compile(
-    r"(generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.(json|jinja)"
-    r"|(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json|-\d+-of-\d+\.safetensors)?"
-)
-"""The names that stand for their whole folder. Another file there may hold other weights."""
 
 
 class TransformersSource(Source):
     format = "safetensors"
-    _other_runtime = "torch"
 
     def __init__(self, argument: str, name: str, files: Files) -> None:
-        super().__init__(argument, name)
+        super().__init__(argument, name, files if isinstance(files, HubRepo) else None)
         self._files = files
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return _without_kernels(read_json(self._config_file()))
+        return _without_kernels(self._json(self._config_file()))
+
+    @property
+    def peer(self) -> str:
+        return "torch"
 
     @property
     def architecture(self) -> str:
@@ -81,7 +78,10 @@ class TransformersSource(Source):
 
     @property
     def bos_id(self) -> int | None:
-        return self._family_bos_id() or (self.tokenizer.bos_id if self.has_tokenizer else None)
+        try:
+            return self._family_bos_id() or self.tokenizer.bos_id
+        except ModelError:  # Runs on ids need no tokenizer, and all that needs one says what is wrong with it.
+            return self._family_bos_id()
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -109,7 +109,8 @@ class TransformersSource(Source):
 
     def folder(self) -> Path:
         """A folder on this machine with the config and the weights, for `from_pretrained`."""
-        self.weight_files()
+        if (paths := self.weight_files())[0].suffix != ".bin":
+            self._mending(lambda: open_checkpoint(paths))
         return self._config_file().parent
 
     def open(self) -> tuple[Spec, Checkpoint]:
@@ -119,13 +120,15 @@ class TransformersSource(Source):
                 raise UnsupportedModelError(
                     f"The native engine reads safetensors, not PyTorch pickles such as {paths[0].name}."
                 )
-            checkpoint = open_checkpoint(paths)
+            checkpoint = self._mending(lambda: open_checkpoint(paths))
             present = checkpoint.tensors()
             # Older tools say nothing of it in the config.
             for ending, method in _QUANTISED_TENSORS.items():
                 if any(name.endswith(ending) for name in present):
                     _refuse_quantised(method)
-        untied = with_safetensors_names(replace(spec, tied_head=False), present)
+            require_all_layers(present, len(spec.layers), self.argument)
+            untied = with_safetensors_names(replace(spec, tied_head=False), present)
+            self._mending(lambda: require_filled(untied, checkpoint, str(paths[0].parent)))
         head, embedding = untied.tensors["head"], untied.tensors["embedding"]
         # Some fine-tunes save a head of their own and leave the config tied. transformers then uses that head.
         if {head, embedding} <= present.keys() and not _start_alike(checkpoint, head, embedding):
@@ -183,7 +186,7 @@ class TransformersSource(Source):
     def _tokenizer_file(self) -> Path:
         if path := self._first(folder_tokenizer.FILES):
             return path
-        raise ModelError(f"{self.argument} has no tokenizer.json or tokenizer.model. {NO_TEXT}, or add the file.")
+        raise NoTokenizerError(f"{self.argument} has no tokenizer.json or tokenizer.model. {NO_TEXT}, or add the file.")
 
     def _first(self, names: tuple[str, ...]) -> Path | None:
         """Asks the hub only if none of them is cached."""
@@ -200,13 +203,16 @@ class TransformersSource(Source):
 
     def _optional_json(self, name: str) -> Settings:
         path = self._optional(name)
-        return Settings(read_json(path) if path else {}, str(path))
+        return Settings(self._json(path) if path else {}, str(path))
+
+    def _json(self, path: Path) -> dict[str, Any]:
+        return self._mending(lambda: read_json(path))
 
     def _weight_files(self, find: Callable[[str], Path | None]) -> list[Path]:
         path = next(filter(None, map(find, _WEIGHTS)), None)
         if path is None or path.suffix != ".json":
             return [path] if path else []
-        index = Settings(read_json(path), str(path)).section("weight_map")
+        index = Settings(self._json(path), str(path)).section("weight_map")
         shards = []
         for name in sorted({index.text(tensor) for tensor in index.values}):
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -239,7 +245,7 @@ class BuiltInSource(TransformersSource):
     def _tokenizer_file(self) -> Path:
         if self._files.cached("tokenizer.json") or self.weights_cached():
             return super()._tokenizer_file()
-        raise ModelError(
+        raise NoTokenizerError(
             f"The built-in config of {self.name} comes with no tokenizer. {NO_TEXT}, or use the real weights."
         )
 

@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 
 from infer_prof.errors import ModelError
-from infer_prof.files import expanded
+from infer_prof.files import MODEL_FILES, expanded
 from infer_prof.models.builtin import CONFIGS
 from infer_prof.models.files import Folder, LocalGguf, gguf_stem
 from infer_prof.models.gguf import GgufSource
-from infer_prof.models.hub import MAIN, HubGguf, HubRepo, snapshot_in
+from infer_prof.models.hub import MAIN, HubRepo, snapshot_in
+from infer_prof.models.hub_gguf import HubGguf
 from infer_prof.models.ollama import OllamaGguf
-from infer_prof.models.pretrained import OWN_FILES, BuiltInSource, TransformersSource
+from infer_prof.models.pretrained import BuiltInSource, TransformersSource
 from infer_prof.models.source import Source
 
 _NAME = r"\w[\w.-]*"
@@ -75,7 +76,7 @@ def _from_url(url: str) -> Source:
     file = uri.path_in_repo
     if file.endswith(".gguf"):
         tag = file
-    elif file and not OWN_FILES.fullmatch(file):
+    elif file and not MODEL_FILES.fullmatch(file):
         raise ModelError(f"{file} in {uri.id} is neither a GGUF nor a file of its main model. Download it first.")
     return _on_hub(HubRepo(uri.id, uri.revision or MAIN), tag)
 
@@ -85,7 +86,7 @@ def _local(argument: str, path: Path) -> Source:
         folder = _only_snapshot(path) if path.name.startswith("models--") and (path / "snapshots").is_dir() else path
     elif not path.is_file():
         raise ModelError(f"{argument} is a pipe or a device. Give {_CHOICES}.")
-    elif OWN_FILES.fullmatch(path.name):
+    elif MODEL_FILES.fullmatch(path.name):
         # The link itself, since its target in a hub cache lies among the blobs.
         folder = path.parent
     elif path.suffix in _FOLDER_FILES and (path.suffix != ".bin" or (path.parent / "config.json").exists()):

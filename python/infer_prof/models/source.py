@@ -2,18 +2,22 @@
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
+from infer_prof.models.damage import with_cache_remedy
 from infer_prof.models.families import find_family
 from infer_prof.models.families.common import Family
+from infer_prof.models.hub import HubError, HubRepo
 from infer_prof.models.spec import Spec
-from infer_prof.models.tokenizer import Tokenizer
+from infer_prof.models.tokenizer import NoTokenizerError, Tokenizer
+
+T = TypeVar("T")
 
 
 class Source(ABC):
@@ -21,9 +25,9 @@ class Source(ABC):
     implements, so the other runtimes use a source too."""
 
     format: ClassVar[Literal["safetensors", "gguf"]]
-    _other_runtime: ClassVar[str]
 
-    def __init__(self, argument: str, name: str) -> None:
+    def __init__(self, argument: str, name: str, hub: HubRepo | None) -> None:
+        self._hub = hub
         self.argument = argument
         """What the user gave, and what resolves to this source again."""
         self.name = name
@@ -39,7 +43,16 @@ class Source(ABC):
 
     @abstractmethod
     def open(self) -> tuple[Spec, Checkpoint]:
-        """The weights, and the spec with the names that they have there."""
+        """The weights, and the spec with what only they tell, such as the names that they have there."""
+
+    def preview(self) -> tuple[Spec, Checkpoint | None]:
+        """What is known of `open` without downloading the weights: enough to plan their memory, or to refuse them."""
+        return self.spec, None
+
+    @property
+    @abstractmethod
+    def peer(self) -> str | None:
+        """Another runtime that can run these files."""
 
     @property
     @abstractmethod
@@ -82,14 +95,15 @@ class Source(ABC):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Raises a `ModelError` that says why, if there is none."""
-        return self._read_tokenizer()
+        """Raises a `NoTokenizerError` that says why, if there is none."""
+        return self._mending(self._read_tokenizer)
 
     @property
     def has_tokenizer(self) -> bool:
+        """Raises if it has a damaged one."""
         try:
             return self.tokenizer is not None
-        except ModelError:
+        except (NoTokenizerError, HubError):
             return False
 
     @cached_property
@@ -102,8 +116,21 @@ class Source(ABC):
         try:
             yield
         except UnsupportedModelError as error:
-            command = f"infer-prof profile {shlex.quote(self.argument)} -r {self._other_runtime}"
+            if self.peer is None:
+                raise
+            command = f"infer-prof profile {shlex.quote(self.argument)} -r {self.peer}"
             raise UnsupportedModelError(f"{str(error).rstrip('.')}. Profile it with: {command}") from error
+
+    def _mending(self, read: Callable[[], T]) -> T:
+        """For reading a file that may be damaged in a cache, where downloading it again changes nothing."""
+        try:
+            return read()
+        except ModelError as error:
+            if type(error) is not ModelError:
+                raise
+            if self._hub is None or not self._hub.mend():
+                raise ModelError(with_cache_remedy(str(error))) from error.__cause__
+        return read()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what is cached, which is large or can't be pickled, and which a child process can read again."""

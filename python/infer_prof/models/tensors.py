@@ -88,6 +88,11 @@ def with_safetensors_names(spec: Spec, present: Collection[str] = ()) -> Spec:
     return _named(spec, {role: names[role] for role in _roles(spec)})
 
 
+def unfused(present: Collection[str]) -> set[str]:
+    """A GGUF's names, as they would be if no layer had its Q, K and V in one tensor."""
+    return {name.replace(".attn_qkv.", f".attn_{role}.") for name in present for role in "qkv"}
+
+
 def with_gguf_names(spec: Spec, present: Collection[str]) -> Spec:
     names = {role: name for role, (_, name) in _GLOBAL.items()}
     names |= {role: f"blk.{{}}.{name}" for role, (_, name) in _IN_LAYER.items()}
@@ -98,7 +103,10 @@ def with_gguf_names(spec: Spec, present: Collection[str]) -> Spec:
     if spec.moe and "blk.0.ffn_gate_inp.per_expert_scale" in present:
         names["expert_scale"] = "blk.{}.ffn_gate_inp.per_expert_scale"
     # No key of a GGUF says which biases there are.
-    biases = tuple(role for role in LAYER_MATRICES if _bias_of(names[role]).format(0) in present)
+    biases = tuple(role for role in LAYER_MATRICES if _bias_of(names[role]).format(0) in unfused(present))
+    for role, ending in (("qkv", "weight"), ("qkv_bias", "bias")):
+        if any(name.endswith(f".attn_qkv.{ending}") for name in present):
+            names[role] = f"blk.{{}}.attn_qkv.{ending}"
     return _named(replace(spec, biases=biases), names)
 
 

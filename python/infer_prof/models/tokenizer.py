@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,20 +19,24 @@ _MEMORY_A_BYTE = 450
 _SMALL_TEXT_BYTES = 1 << 18
 
 
+class NoTokenizerError(ModelError):
+    """The model has none, or one of a kind that is not implemented. A damaged one is a plain `ModelError`."""
+
+
 @contextmanager
 def blaming(subject: str) -> Iterator[None]:
     """The tokenizers library raises plain `Exception`, and on some damaged files panics, which is not even that."""
     try:
         yield
+    except (InferProfError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except (AssertionError, AttributeError, ImportError, LookupError, NameError, TypeError) as error:
+        raise InferProfError(
+            f"infer-prof failed with tokenizers {tokenizers.__version__} ({error!r}). That is no fault of the model. "
+            "Install infer-prof again, which brings a version that it works with, or else report it."
+        ) from error
     except BaseException as error:
-        if isinstance(error, InferProfError | MemoryError | KeyboardInterrupt | SystemExit):
-            raise
-        if isinstance(error, AttributeError):
-            raise InferProfError(
-                f"infer-prof does not work with tokenizers {tokenizers.__version__} ({error}). "
-                "Install infer-prof again, which brings a version that it works with."
-            ) from error
-        raise ModelError(f"{subject} ({error}). Download the model again.") from error
+        raise ModelError(f"{subject} (tokenizers {tokenizers.__version__}: {error}). Download it again.") from error
 
 
 def _require_room(text_bytes: int) -> None:
@@ -73,7 +77,6 @@ class Tokenizer:
     """The id that every prompt must start with, if the model wants one."""
     named_tokens: dict[str, str]
     """What chat templates call `bos_token`, `eos_token` and so on."""
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """The page of `diff`."""
 
+import math
 from collections.abc import Iterator
 
 from rich.console import RenderableType
@@ -8,6 +9,7 @@ from rich.text import Text
 from infer_prof.render import overview, widgets
 from infer_prof.render.text import ABSENT, counted, duration, interval, joined, percent
 from infer_prof.reports import stats
+from infer_prof.reports.changes import has_failed, undecided
 from infer_prof.reports.figures import Estimate
 from infer_prof.reports.schema import PHASES, Change, Diff, Pair, ReportData, Side
 
@@ -24,13 +26,22 @@ def page(data: ReportData) -> Iterator[RenderableType]:
         [
             ("Old", _side(diff["old"])),
             ("New", _side(diff["new"])),
-            ("Noise", f"{percent(diff['noise'])} between processes, on top of the spread of the samples"),
+            *_allowances(diff),
         ]
     )
     for pair in diff["pairs"]:
         yield from _tables(pair)
     yield widgets.heading("Verdict")
     yield from _verdict(diff)
+
+
+def _allowances(diff: Diff) -> Iterator[tuple[str, str]]:
+    metrics = [change for pair in diff["pairs"] for change in pair["changes"] if change["scope"] == "metric"]
+    noises = sorted(change.get("noise", diff["noise"]) for change in metrics) or [diff["noise"]]
+    noise = " to ".join(dict.fromkeys(map(percent, (noises[0], noises[-1]))))
+    yield "Noise", f"{noise} between processes, on top of the spread of the samples"
+    if drifts := [drift for change in metrics for drift in change.get("drifts", [])]:
+        yield "Drift", f"the machine's ceilings moved by up to {_signed(math.expm1(-max(drifts, key=abs)))}"
 
 
 def _side(side: Side) -> str:
@@ -56,7 +67,7 @@ def _table(first: str, changes: list[Change]) -> RenderableType:
             duration(change["new_s"]),
             _estimate(change["change"]),
             *([_estimate(change["relative"])] if has_peers else []),
-            Text(verdict if verdict in _STYLES else "", style=_STYLES.get(verdict, "")),
+            Text("" if verdict == "same" else verdict, style=_STYLES.get(verdict, "")),
         )
     return table
 
@@ -101,13 +112,33 @@ def _verdict(diff: Diff) -> Iterator[RenderableType]:
         for verdict, style in _STYLES.items():
             if changes := [change for change in pair["changes"] if change["verdict"] == verdict]:
                 yield Text.assemble(owner, (f"{verdict.capitalize()}: ", style), f"{_listed(changes)}.")
-        if not verdicts & _STYLES.keys():
-            yield Text(owner + ("No change is beyond noise." if "same" in verdicts else "Too few repeats to tell."))
+        metrics = [change for change in pair["changes"] if change["scope"] == "metric"]
+        if unknown := [change for change in metrics if change["verdict"] == "unknown"]:
+            yield Text(f"{owner}Can't tell: {_left_open(unknown)}", style="yellow")
+        elif not verdicts & _STYLES.keys():
+            yield Text(f"{owner}No change is beyond noise.")
     for title in diff["broken"]:
         yield Text(f"{title} ran in OLD, and failed in NEW.", style="bold red")
     if diff["fail_above"] is not None:
-        limit = f"{100 * diff['fail_above']:g}%"
-        if failing := [change for pair in diff["pairs"] for change in pair["changes"] if change["fails"]]:
-            yield Text(f"Failed, on a real slow-down of over {limit}: {_listed(failing)}.", style="bold red")
-        elif not diff["broken"]:
-            yield Text(f"Passed: no real slow-down of over {limit}.", style="bold green")
+        yield from _gate(diff, f"{100 * diff['fail_above']:g}%")
+
+
+def _left_open(metrics: list[Change]) -> str:
+    if any(change["change"]["high"] is None for change in metrics):
+        return "there are too few repeats."
+    mosts = (f"{_METRIC_TITLES[change['name']]} {_signed(change['most'] or 0)}" for change in metrics)
+    return f"the samples leave open up to {', '.join(mosts)}. Measure again on a quieter machine, with more repeats."
+
+
+def _gate(diff: Diff, limit: str) -> Iterator[RenderableType]:
+    changes = [change for pair in diff["pairs"] for change in pair["changes"]]
+    if failing := [change for change in changes if change["fails"]]:
+        yield Text(f"Failed, on a real slow-down of over {limit}: {_listed(failing)}.", style="bold red")
+    elif metrics := undecided(diff):
+        yield Text(f"Failed, since a slow-down of over {limit} is not ruled out: {_left_open(metrics)}", "bold red")
+    for message in diff.get("uncompared", []):
+        yield Text(f"Failed, since not all was compared. {message}", style="bold red")
+    if not has_failed(diff):
+        mosts = [most for change in changes if (most := change.get("most")) is not None]
+        bound = f" The samples rule out more than {_signed(max(mosts))}." if mosts else ""
+        yield Text(f"Passed: no real slow-down of over {limit}.{bound}", style="bold green")

@@ -132,7 +132,6 @@ def _search_verdict(section: Draft) -> Iterator[RenderableType]:
             f"The SIMD scan takes {scan}.",
             "" if target["met"] else "yellow",
         )
-        yield widgets.note("FastDeploy reports 58 µs for a full scan of that size on a GPU. That was not checked.")
     absent: dict[str, dict[str, None]] = {}
     for _, name, timing in timings:
         if timing["reason"] and not timing["wrong"]:

@@ -40,7 +40,7 @@ def page(data: ReportData) -> Iterator[RenderableType]:
     if "parts" in data:
         yield from _parts(data)
     if "prediction" in data:
-        yield from _prediction(data["prediction"])
+        yield from _prediction(data["prediction"], _shown_prompt(data))
     yield from _others(data, data["ollama"])
     yield from verdict.section(data)
     yield from findings.section(data)
@@ -80,7 +80,12 @@ def _continued(prompt: str, continuation: str) -> Text:
     return Text.assemble(shown, (continuation, "bold green") if continuation else (" [stops]", "dim"))
 
 
-def _prediction(prediction: Prediction) -> Iterator[RenderableType]:
+def _shown_prompt(data: ReportData) -> str:
+    settings = data["settings"]
+    return str(settings["prompt"] or f"[your prompt, {counted(settings['prompt_characters'], 'character')}]")
+
+
+def _prediction(prediction: Prediction, prompt: str) -> Iterator[RenderableType]:
     yield widgets.heading("Prediction")
     if prediction["top"] is None:
         yield widgets.note(f"None. {prediction['reason']}", "yellow")
@@ -89,9 +94,9 @@ def _prediction(prediction: Prediction) -> Iterator[RenderableType]:
         for candidate in prediction["top"]:
             share = candidate["probability"]
             table.add_row(_quoted(candidate["token"]), str(candidate["id"]), percent(share), widgets.bar(share, 30))
-        yield _continued(prediction["prompt"] or "", prediction["continuation"] or "")
+        yield _continued(prediction["prompt"] or prompt, prediction["continuation"] or "")
         yield table
-    tokens = counted(prediction["prompt_tokens"], "token" if prediction["prompt"] else "random token")
+    tokens = counted(prediction["prompt_tokens"], "token")
     yield Text(
         f"One pass over {tokens}: {duration(prediction['latency_s'])} · {number(prediction['queries_s'])} queries/s · "
         f"{duration(prediction['layer_mean_s'])} a layer"
@@ -114,7 +119,7 @@ def _others(data: ReportData, ollama: OllamaInfo) -> Iterator[RenderableType]:
         )
     for index, run in enumerate(runs):
         if answer := run["answer"]:
-            text = _continued(data["settings"]["prompt"], answer["text"])
+            text = _continued(_shown_prompt(data), answer["text"])
             yield Text.assemble((f"{names.short(runs, index)}: ", "bold"), text)
         elif "answer" in run["missing"]:
             yield widgets.note(f"No answer from {names.short(runs, index)}. {run['missing']['answer']}")

@@ -29,7 +29,7 @@ def page(data: ReportData) -> Iterator[RenderableType]:
     for first, *_ in grouped(ran, lambda each: round(math.log2(each["context_tokens"] or 1))).values():
         yield from _memory(first["task"], results[first["task"]])
         yield from _speed(first, results[first["task"]])
-    yield from kv_findings.section(kv)
+    yield from kv_findings.section(data)
 
 
 def _setup(data: ReportData) -> Iterator[tuple[str, str]]:

@@ -7,13 +7,17 @@ from rich.console import RenderableType
 from infer_prof.render import widgets
 from infer_prof.render.text import percent
 from infer_prof.reports.kv_schema import BASELINE, PERPLEXITY, Kv, KvChoice
+from infer_prof.reports.kv_summary import guessing_tasks
+from infer_prof.reports.schema import ReportData
 
 # With fewer, a percentile bootstrap's intervals are clearly too narrow.
 _ENOUGH_SAMPLES = 20
 _WEAK_SCORE = 0.5
+_GUESSES = "none does no better than guessing, so it says nothing about compression. Check the weights."
 
 
-def section(kv: Kv) -> Iterator[RenderableType]:
+def section(data: ReportData) -> Iterator[RenderableType]:
+    kv = data["kv"]
     yield widgets.heading("Findings", f"the smallest cache that loses at most {100 * kv['max_loss']:g}% of quality")
     for choice in kv["choices"]:
         every = (
@@ -22,7 +26,8 @@ def section(kv: Kv) -> Iterator[RenderableType]:
             else f"the {choice['tasks']} tasks that can tell, together"
         )
         scope = f"On {choice['task'] or every}"
-        yield widgets.note(f"{scope}: {_verdict(choice, kv['max_loss'])}", "bold" * (choice is kv["choices"][0]))
+        verdict = _GUESSES if choice["task"] in guessing_tasks(data) else _verdict(choice, kv["max_loss"])
+        yield widgets.note(f"{scope}: {verdict}", "bold" * (choice is kv["choices"][0]))
     yield from (widgets.note(caution, "yellow") for caution in _cautions(kv))
 
 

@@ -9,7 +9,7 @@ from infer_prof.render import widgets
 from infer_prof.render.text import ABSENT, counted, duration, interval, joined, number, percent, size
 from infer_prof.reports import names, stats
 from infer_prof.reports.figures import Estimate, Metric
-from infer_prof.reports.schema import ReportData, Run
+from infer_prof.reports.schema import PHASES, ReportData, Run
 
 _ROWS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "prefill_tok_s": ("prefill tokens/s", number),
@@ -64,10 +64,14 @@ def in_depth(data: ReportData) -> Iterator[RenderableType]:
             table.add_row(label, Text(show(metric["median"]), style="bold"), *map(show, rest))
     yield widgets.heading("Speed", work_line(data))
     yield table
-    if run["metrics"]["decode_tok_s"] is None:
-        yield widgets.note(f"No decode figures. {run['missing']['decode_tok_s']}")
+    yield from (widgets.note(f"No {phase} figures. {cause}") for phase, cause in _absent(run))
     if figures := _other_figures(run):
         yield widgets.note(figures)
+
+
+def _absent(run: Run) -> Iterator[tuple[str, str]]:
+    rates = {phase: f"{phase}_tok_s" for phase in PHASES}
+    return ((phase, run["missing"][rate]) for phase, rate in rates.items() if run["metrics"][rate] is None)
 
 
 def _with_spread(metric: Metric | None) -> Text:
@@ -116,6 +120,8 @@ def side_by_side(data: ReportData) -> Iterator[RenderableType]:
         )
     yield table
     for index, run in done:
+        for phase, cause in _absent(run) if run["settings"]["new_tokens"] > 1 else ():
+            yield widgets.note(f"{names.title(runs, index)} has no {phase} rate. {cause}")
         if figures := _other_figures(run):
             yield widgets.note(f"{names.title(runs, index)}, {figures}")
 

@@ -1,8 +1,8 @@
 """Judges whether a time has changed between two processes.
 
 A machine's speed drifts from one process to the next, which the samples of either can't show, so every interval is
-widened by a stated noise. That drift moves like work together. So a part is also set against its peers in the same
-pass, where the drift cancels and a much smaller change stands out.
+widened by a noise, and a metric's also by what the ceilings moved. That drift moves like work together. So a part is
+also set against its peers in the same pass, where the drift cancels and a much smaller change stands out.
 """
 
 import math
@@ -26,6 +26,8 @@ _PEER_NOISE = 0.2
 _SMALL_PART_NOISE = 2.0
 # The 5% of false alarms that a whole diff may have. The many small parts get little, or they would blunt the rest.
 _FALSE_ALARMS = {"metric": 0.02, "large": 0.025, "small": 0.005}
+# A pass needs every metric to be within the limit, so testing several needs no correction.
+_ONE_SIDED = 0.90
 _LEAST_PEERS = 2
 # Enough to tell the usual spread. Asking every layer about every other would be slow.
 _SPREAD_PEERS = 7
@@ -58,9 +60,36 @@ def judge(diff: Diff) -> None:
             family = _family(part)
             confidence = 1 - _FALSE_ALARMS[family] / counts[family]
             noise = diff["noise"] * (_SMALL_PART_NOISE if family == "small" else 1.0)
-            part["change"] = _estimate([np.log(part[side]).tolist() for side in _SIDES], noise, confidence)
+            part["change"] = _own_change(part, part.get("noise", noise), confidence)
             part["relative"] = _relative(part, peers[part["name"]], ratios, noise, confidence)
             _decide(part, peers[part["name"]], diff)
+            if "resolution" in diff and family == "metric":
+                part["most"] = _own_change(part, part.get("noise", noise), _ONE_SIDED)["high"]
+                if part["most"] is not None and part["old_samples"] == part["new_samples"]:  # One run, on both sides.
+                    part["most"] = 0.0
+                if part["verdict"] == "same" and (part["most"] is None or part["most"] >= diff["resolution"]):
+                    part["verdict"] = "unknown"
+        for part in parts:
+            _show_as_reported(part)
+
+
+def _own_change(change: Change, noise: float, confidence: float) -> Estimate:
+    """The machine's drift may explain all that it would, or nothing, so the interval covers both."""
+    estimate = _estimate([np.log(change[side]).tolist() for side in _SIDES], noise, confidence)
+    low, high, factors = estimate["low"], estimate["high"], [math.exp(-drift) for drift in change.get("drifts", [])]
+    if low is not None and high is not None and factors:
+        estimate["low"], estimate["high"] = (1 + low) * min(1, *factors) - 1, (1 + high) * max(1, *factors) - 1
+    return estimate
+
+
+def _show_as_reported(change: Change) -> None:
+    """The verdict rests on times without stalls. A report's figure may hold one, which the interval then reaches."""
+    if "reported_s" in change:
+        change["old_s"], change["new_s"] = change["reported_s"]
+        own, value = change["change"], change["new_s"] / change["old_s"] - 1
+        if own["low"] is not None and own["high"] is not None:
+            own["low"], own["high"] = min(own["low"], value), max(own["high"], value)
+        own["value"] = value
 
 
 def _typical(samples: Sequence[float]) -> float:
@@ -123,6 +152,21 @@ def _decide(change: Change, peers: list[Change], diff: Diff) -> None:
     change["fails"] = limit is not None and real is not None and real > limit and _family(change) != "small"
 
 
+def undecided(diff: Diff) -> list[Change]:
+    """The metrics that are neither shown to be past the limit, nor to be within it."""
+    limit = diff["fail_above"]
+    if limit is None or "resolution" not in diff:
+        return []
+    metrics = (each for pair in diff["pairs"] for each in pair["changes"] if each["scope"] == "metric")
+    return [
+        each
+        for each in metrics
+        if not each["fails"]
+        and (each["most"] is None or each["most"] >= max(limit, diff["resolution"]) or each["change"]["value"] > limit)
+    ]
+
+
 def has_failed(diff: Diff) -> bool:
     slower = any(change["fails"] for pair in diff["pairs"] for change in pair["changes"])
-    return slower or (diff["fail_above"] is not None and bool(diff["broken"]))
+    is_open = bool(diff["broken"] or diff.get("uncompared") or undecided(diff))
+    return slower or (diff["fail_above"] is not None and is_open)

@@ -13,17 +13,19 @@ _SHARED_SETTINGS = {
     "threads_used": "threads",
     "kv_type": "KV type",
     "kv": "KV policy",
+    "draft_tokens": "drafted tokens",
     "random_weights": "random weights",
     "skips_shared_layers": "prefill skips KV-shared layers",
     "hidden_size": "the model's hidden size",
     "architecture": "architecture",
 }
+_UNSAID = {"kv": "none", "draft_tokens": 0}
 SHARED_KEYS = frozenset(_SHARED_SETTINGS)
 # Not knowing these makes a ratio doubtful. Most runtimes have nothing to say about the others.
 _VITAL_SETTINGS = ("weights", "device", "threads_used")
 
 
-def compare(runs: list[Run]) -> list[Comparison]:
+def compare(runs: list[Run], load_noise: float) -> list[Comparison]:
     baselines: dict[int, int] = {}
     comparisons: list[Comparison] = []
     for index, run in enumerate(runs):
@@ -36,7 +38,7 @@ def compare(runs: list[Run]) -> list[Comparison]:
             {
                 "run": index,
                 "baseline": first,
-                "ratios": {name: _ratio(run, baseline, name) for name in _COMPARED_METRICS},
+                "ratios": {name: ratio(run, baseline, name, load_noise) for name in _COMPARED_METRICS},
                 "unlike": list(unlike(run, baseline)),
                 "differences": {
                     phase: _differences(ours[phase], theirs[phase], fused)
@@ -48,14 +50,19 @@ def compare(runs: list[Run]) -> list[Comparison]:
     return comparisons
 
 
-def _ratio(run: Run, baseline: Run, name: str) -> Estimate | None:
+def ratio(run: Run, baseline: Run, name: str, load_noise: float) -> Estimate | None:
+    """Each side is one load of its model. Taking turns cancels the machine's drift, but not that."""
     ours, theirs = run["metrics"][name], baseline["metrics"][name]
-    return stats.ratio(ours["samples"], theirs["samples"]) if ours and theirs else None
+    if not (ours and theirs):
+        return None
+    is_apart = load_noise and run["group"] != baseline["group"]
+    noise = stats.process_noise(ours["samples"], theirs["samples"], load_noise) if is_apart else load_noise
+    return stats.ratio(ours["samples"], theirs["samples"], noise=noise)
 
 
 def unlike(run: Run, baseline: Run) -> Iterator[str]:
     def setting(side: Run, key: str) -> str | None:
-        value = side["settings"].get(key, "none" if key == "kv" else None)
+        value = side["settings"].get(key, _UNSAID.get(key))
         if isinstance(value, bool):
             return "yes" if value else "no"
         # transformers calls the text model of a family NAME_text, where a GGUF says NAME.

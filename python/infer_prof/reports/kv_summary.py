@@ -14,6 +14,7 @@ from infer_prof.reports.schema import ReportData
 
 # Keeps a loss of exactly the limit, such as 1 in 20, within it.
 _ROUNDING = 1e-12
+_GUESSING_SHARE = 0.5
 
 
 def digest(value: object) -> str:
@@ -37,7 +38,15 @@ def summarise(data: ReportData) -> None:
         ]
         _mark_frontier(results, -1 if metrics[label] == PERPLEXITY else 1)
         kv["results"] += results
-    kv["choices"] = [] if config["random_weights"] else _choices(kv)
+    kv["choices"] = [] if config["random_weights"] else _choices(kv, guessing_tasks(data))
+
+
+def guessing_tasks(data: ReportData) -> list[str]:
+    """Those on which `none` predicts hardly better than picking any token, so that no policy has anything to lose."""
+    kv, least = data["kv"], _GUESSING_SHARE * data["settings"].get("guessing_perplexity", math.inf)
+    tasks = {task["label"] for task in kv["config"]["tasks"] if task["metric"] == PERPLEXITY}
+    plain = (result for result in kv["results"] if result["policy"] == BASELINE and result["task"] in tasks)
+    return [result["task"] for result in plain if result["quality"]["value"] >= least]
 
 
 def derived(data: ReportData) -> Iterator[tuple[Iterable[str], Iterable[Any]]]:
@@ -79,15 +88,16 @@ def _mark_frontier(results: list[KvResult], sign: int) -> None:
         result["on_frontier"] = point in marked
 
 
-def _choices(kv: Kv) -> list[KvChoice]:
+def _choices(kv: Kv, guessing: list[str]) -> list[KvChoice]:
     """A task on which `none` scores 0 can't tell. A policy that had an error on a task is no choice for it."""
     samples = {task["task"]: task["samples"] for task in kv["tasks"]}
     telling = [result for result in kv["results"] if result["versus"] and result["versus"]["loss"]]
+    telling = [result for result in telling if result["task"] not in guessing]
     tasks = list(dict.fromkeys(result["task"] for result in telling))
     whole = [result for result in telling if result["samples"] == samples[result["task"]]]
     by_task = grouped(whole, lambda result: result["task"])
     overall = [_choice(None, len(tasks), whole, kv["max_loss"])] if len(tasks) > 1 else []
-    return overall + [_choice(task, 1, by_task.get(task, []), kv["max_loss"]) for task in tasks]
+    return overall + [_choice(task, 1, by_task.get(task, []), kv["max_loss"]) for task in [*tasks, *guessing]]
 
 
 def _choice(task: str | None, tasks: int, results: list[KvResult], max_loss: float) -> KvChoice:

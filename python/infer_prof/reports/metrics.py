@@ -20,16 +20,19 @@ def samples_of(repeats: Sequence[Repeat], batch: int) -> dict[str, list[float]]:
         values = {"ttft_s": ttft_s, "latency_s": latency_s, "output_tok_s": batch * new_tokens / latency_s}
         if repeat["prompt_tokens"]:
             values["prefill_tok_s"] = batch * repeat["prompt_tokens"] / ttft_s
-        if new_tokens > 1 and latency_s > ttft_s:
-            values["tpot_s"] = (latency_s - ttft_s) / (new_tokens - 1)
+        if (decoded := repeat.get("decoded_tokens", new_tokens - 1)) > 0 and latency_s > ttft_s:
+            values["tpot_s"] = (latency_s - ttft_s) / decoded
             values["decode_tok_s"] = batch / values["tpot_s"]
-        for name, value in (repeat["figures"] | values).items():
-            samples[name].append(value)
-        samples["itl_s"] += [later - earlier for earlier, later in itertools.pairwise(arrivals_s)]
+        found = {name: [value] for name, value in (repeat["figures"] | values).items()}
+        found["itl_s"] = [later - earlier for earlier, later in itertools.pairwise(arrivals_s)]
+        for name, own in found.items():
+            samples[name] += [] if name in repeat.get("missing", {}) else own
     return dict(samples)
 
 
 def why_absent(metric: str, repeats: Sequence[Repeat]) -> str:
+    if causes := [repeat["missing"][metric] for repeat in repeats if metric in repeat.get("missing", {})]:
+        return causes[-1]
     if metric == "prefill_tok_s":
         return "The runtime computed no prompt token: its cache held them all."
     if all(repeat["new_tokens"] < 2 for repeat in repeats):

@@ -1,7 +1,9 @@
 """Keeps secrets, user names and home paths out of reports, which are made to be shared."""
 
+import copy
 import functools
 import getpass
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -11,8 +13,14 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-# A shorter value, such as the "none" that local servers take as a key, would also match ordinary words.
-_MIN_SECRET_LENGTH = 8
+# Words, such as the "not-needed" or "llama.cpp" that local servers take as a key, are no secrets.
+_SECRET = re.compile(r"(?=.*\d).{8,}|.{16,}", re.DOTALL)
+# Where an address, an option or another program's words enter a report.
+_FROM_OUTSIDE = frozenset(
+    ("label", "runtimes", "url", "compile_options", "reason", "failures", "missing", "message", "error", "problem")
+)
+# What was asked for or generated, exactly as it was. Some of it is scored again by `verify`.
+_VERBATIM = frozenset(("prompt", "regex", "schema", "text", "output", "continuation", "top", "measures"))
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^\s?]+)\?[^\s,'\"]+")
 _ANY_HOME = re.compile(r"(?<![\w.])(/home/|/Users/|[A-Za-z]:\\Users\\)[^/\\\s,'\"]+")
@@ -33,11 +41,20 @@ def map_strings(value: T, change: Callable[[str], str]) -> T:
     return cast(T, visit(value))
 
 
+def prompt_settings(text: str | None, keep: bool) -> dict[str, Any]:
+    """Enough to tell whether two reports had one prompt."""
+    if text is None:
+        return {"prompt": None}
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return {"prompt": text if keep else None, "prompt_characters": len(text), "prompt_sha256": digest}
+
+
 def scrub(value: T) -> T:
+    """A copy of a report, or of a part of one. Keys and `_VERBATIM` fields stay as they are."""
     secrets = [
         secret.strip()
         for name, secret in os.environ.items()
-        if _SECRET_NAME.search(name) and len(secret.strip()) >= _MIN_SECRET_LENGTH
+        if _SECRET_NAME.search(name) and _SECRET.fullmatch(secret.strip())
     ]
     try:
         home, user = str(Path.home()), getpass.getuser()
@@ -45,10 +62,14 @@ def scrub(value: T) -> T:
         home = user = ""
 
     def without_user(path: re.Match[str]) -> str:
-        return re.sub(rf"(?<![A-Za-z0-9]){re.escape(user)}(?![A-Za-z0-9])", "USER", path[0])
+        folders, slash, last = path[0].rpartition("/")
+        folders = re.sub(rf"(?<![A-Za-z0-9]){re.escape(user)}(?![A-Za-z0-9])", "USER", folders)
+        # A file's name is a model's name too, and a user may share a word with it.
+        return folders + slash + ("USER" if last == user else last)
 
-    def clean(text: str) -> str:
-        for secret in secrets:
+    @functools.cache
+    def clean(text: str, is_from_outside: bool) -> str:
+        for secret in secrets if is_from_outside else ():
             text = text.replace(secret, "***")
         text = _URL_QUERY.sub(r"\1?***", _URL_LOGIN.sub("", text))
         if len(home) > 1:
@@ -56,4 +77,14 @@ def scrub(value: T) -> T:
         text = _ANY_HOME.sub("~", text)
         return _PATH.sub(without_user, text) if user else text
 
-    return map_strings(value, clean)
+    def visit(item: Any, is_from_outside: bool) -> Any:
+        if isinstance(item, str):
+            return clean(item, is_from_outside)
+        if isinstance(item, dict):
+            return {
+                key: copy.deepcopy(inner) if key in _VERBATIM else visit(inner, is_from_outside or key in _FROM_OUTSIDE)
+                for key, inner in item.items()
+            }
+        return [visit(inner, is_from_outside) for inner in item] if isinstance(item, list | tuple) else item
+
+    return cast(T, visit(value, False))

@@ -46,7 +46,7 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """What to try next, the most promising first. Empty if no run has components."""
+        """What to try next, what keeps the output first. Empty if no run has components."""
         return self.data.get("findings", [])
 
     def components(self, phase: str = "decode") -> list[dict[str, Any]]:

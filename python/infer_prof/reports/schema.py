@@ -18,7 +18,7 @@ SCHEMA = 1
 COMPONENTS = (
     *("embedding", "ple", "norm", "qkv_proj", "qk_norm", "v_norm", "rope", "kv_cache", "attention", "o_proj"),
     *("ffn_gate_up", "ffn_act", "ffn_down", "moe_router", "residual", "layer_scalar", "lm_head"),
-    *("mask", "draft", "sample", "other"),
+    *("mask", "draft", "sample", "idle", "other"),
 )
 PHASES = ("prefill", "decode")
 WORKLOAD_KEYS = ("prompt_tokens", "new_tokens", "depth", "batch", "threads")
@@ -98,6 +98,8 @@ class ModelInfo(TypedDict):
     layers: list[LayerInfo]
     """Empty if the native engine lacks the family, or only a server has the model."""
     format: NotRequired[str]
+    peer: NotRequired[str | None]
+    """Another runtime that can run its files."""
     vocab_size: NotRequired[int]
     context_length: NotRequired[int | None]
     hidden_size: NotRequired[int | None]
@@ -110,6 +112,10 @@ class Repeat(TypedDict):
     prompt_tokens: int
     new_tokens: int
     figures: dict[str, float]
+    decoded_tokens: NotRequired[int]
+    """Those that came after the first arrival, if that is not all but one."""
+    missing: NotRequired[dict[str, str]]
+    """Metric -> why this request does not tell it."""
 
 
 class Work(TypedDict):
@@ -330,6 +336,8 @@ class Finding(TypedDict):
     prediction: Forecast | None
     side_effect: Forecast | None
     """The prediction for the other phase."""
+    loss: NotRequired[str | None]
+    """What it may cost in output: None, `rounding`, `coarse rounding` or `context`."""
     command: str
     """A shell line that tests it."""
 
@@ -342,6 +350,12 @@ class Change(TypedDict):
     """Parts of one group do like work, so that the machine's drift moves them together."""
     old_samples: list[float]
     new_samples: list[float]
+    reported_s: NotRequired[list[float]]
+    """The old and the new time, as each report's own page gives it."""
+    noise: NotRequired[float]
+    """A metric's own, in place of the diff's."""
+    drifts: NotRequired[list[float]]
+    """The logarithms of how much slower the machine had become, by each ceiling that bears on a metric."""
     # Derived
     share: NotRequired[float | None]
     """Of its pass, or of all layers, on the side where that is larger. None for a metric."""
@@ -353,6 +367,8 @@ class Change(TypedDict):
     """The same, less the change of its peers in the pass."""
     verdict: NotRequired[Literal["slower", "faster", "same", "unknown"]]
     fails: NotRequired[bool]
+    most: NotRequired[float | None]
+    """A metric's largest slow-down that the samples leave open, at 95% on one side."""
 
 
 class Pair(TypedDict):
@@ -380,6 +396,10 @@ class Diff(TypedDict):
     pairs: list[Pair]
     broken: list[str]
     """Runs that succeeded in the old report and failed in the new."""
+    uncompared: NotRequired[list[str]]
+    """Whatever else one report has and the other lacks, in words."""
+    resolution: NotRequired[float]
+    """A metric is only the same if a slow-down of this fraction is ruled out."""
 
 
 class Mismatch(TypedDict):

@@ -53,17 +53,32 @@ def t_critical(freedom: int, confidence: float = CONFIDENCE) -> float:
     return math.sqrt(freedom) * math.tan(high)
 
 
-def difference(new: Sequence[float], old: Sequence[float]) -> Estimate:
-    """mean(new) − mean(old), with Welch's interval. Its degrees of freedom are rounded down, to the safe side."""
+def difference(new: Sequence[float], old: Sequence[float], extra_std: float = 0.0) -> Estimate:
+    """mean(new) − mean(old), with Welch's interval and a known further spread. Its freedom is rounded down."""
     value = statistics.fmean(new) - statistics.fmean(old)
     if min(len(new), len(old)) < 2:
         return {"value": value, "low": None, "high": None}
     new_var, old_var = statistics.variance(new) / len(new), statistics.variance(old) / len(old)
-    variance, margin = new_var + old_var, 0.0
+    variance, margin = new_var + old_var + extra_std**2, 0.0
     if variance:
-        freedom = 1 / ((new_var / variance) ** 2 / (len(new) - 1) + (old_var / variance) ** 2 / (len(old) - 1))
+        doubt = (new_var / variance) ** 2 / (len(new) - 1) + (old_var / variance) ** 2 / (len(old) - 1)
+        freedom = 1 / (max(doubt, 1 / _MANY_FREEDOMS) if extra_std else doubt)
         margin = t_critical(max(int(freedom + 1e-9), 1)) * math.sqrt(variance)
     return {"value": value, "low": value - margin, "high": value + margin}
+
+
+def process_noise(new: Sequence[float], old: Sequence[float], load_noise: float) -> float:
+    """The standard deviation of a time's logarithm between processes that did not take turns.
+
+    What moves the samples of one process moves whole processes too, so their spread is not averaged away. One stall
+    is left out of it.
+    """
+
+    def variance(samples: Sequence[float]) -> float:
+        logs = np.log(samples).tolist()
+        return trimmed_variance(logs) * len(logs) if len(logs) > 1 else 0.0
+
+    return math.sqrt(load_noise**2 + (variance(new) + variance(old)) / 2)
 
 
 def _trimmed(samples: Sequence[float]) -> list[float]:
@@ -110,9 +125,12 @@ def trimmed_difference(
     return {"value": value, "low": value - margin, "high": value + margin}
 
 
-def ratio(new: Sequence[float], old: Sequence[float], *, less: float = 0.0) -> Estimate:
-    """The ratio of geometric means, so that swapping the sides, or rates for times, gives exactly the inverse."""
-    logs = difference([math.log(value) for value in new], [math.log(value) for value in old])
+def ratio(new: Sequence[float], old: Sequence[float], *, less: float = 0.0, noise: float = 0.0) -> Estimate:
+    """The ratio of geometric means, so that swapping the sides, or rates for times, gives exactly the inverse.
+
+    `noise` is each side's standard deviation between processes.
+    """
+    logs = difference([math.log(value) for value in new], [math.log(value) for value in old], math.sqrt(2) * noise)
     low, high = (None if end is None else math.exp(end) - less for end in (logs["low"], logs["high"]))
     return {"value": math.exp(logs["value"]) - less, "low": low, "high": high}
 

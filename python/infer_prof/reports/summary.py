@@ -39,7 +39,7 @@ def summarise(data: ReportData) -> None:
     _machine(data["machine"])
     for run in data["runs"]:
         _run(run, data["machine"])
-    data["comparisons"] = comparison.compare(data["runs"])
+    data["comparisons"] = comparison.compare(data["runs"], data["settings"].get("load_noise", 0.0))
     _parts(data)
     _kv_sharing(data)
     if prediction := data.get("prediction"):
@@ -69,7 +69,10 @@ def raw(data: ReportData) -> ReportData:
         (Part.__optional_keys__, data.get("parts", [])),
         (KvSharing.__optional_keys__, [data.get("kv_sharing") or {}]),
         (Prediction.__optional_keys__, [data.get("prediction", {})]),
-        (Change.__optional_keys__, [change for pair in pairs for change in pair["changes"]]),
+        (
+            Change.__optional_keys__ - {"reported_s", "noise", "drifts"},
+            [change for pair in pairs for change in pair["changes"]],
+        ),
         *(holder for section, module in _SECTIONS.items() if section in data for holder in module.derived(data)),
     ]
     for keys, items in holders:

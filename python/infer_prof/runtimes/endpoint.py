@@ -1,11 +1,13 @@
 """JSON and line streams over HTTP, with every way of failing turned into one clear message."""
 
+import email.utils
 import functools
 import ipaddress
+import itertools
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import httpx
@@ -13,13 +15,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from infer_prof.errors import InferProfError
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
+from infer_prof.runtimes.stream import Stream
 
 T = TypeVar("T")
 
 _CONNECT_TIMEOUT_S = 3.0
 _MAX_MESSAGE_BYTES = 16 << 20
-# An event may take several lines, and a stream has a few that hold no token.
-_LINES_A_TOKEN, _SPARE_LINES = 16, 1024
+# A server may cut a token's text into several chunks.
+_CHUNKS_A_TOKEN, _SPARE_CHUNKS = 16, 1024
+_BUSY, _MOST_WAITS = (429, 503), 4
 _QUOTED_CHARACTERS = 300
 
 
@@ -36,7 +40,7 @@ class CutShort(RunFailed):
 
 
 class Endpoint:
-    """One server. The connection is kept, so that only the first request pays for the handshake."""
+    """One server."""
 
     def __init__(self, url: str, timeout_s: float, *, remedy: str, key: str | None = None) -> None:
         """`timeout_s` bounds each wait for an answer. `remedy` ends the message when nothing listens there."""
@@ -70,27 +74,30 @@ class Endpoint:
         with self._response(path, body) as response:
             return self.parse(self._whole(response), shape)
 
-    def lines(self, path: str, body: dict[str, Any], tokens: int) -> Iterator[bytes]:
-        """The lines of an answer of up to `tokens` tokens as they arrive, without blank ones and comments."""
-        with self._response(path, body) as response:
-            pending, last_line_s = bytearray(), time.monotonic()
-            lines_left = tokens * _LINES_A_TOKEN + _SPARE_LINES
-            # httpx's own line reader also splits at characters such as U+0085, which a token may hold.
-            for data in response.iter_bytes():
-                *ends, rest = data.split(b"\n")
-                for end in ends:
-                    line, pending = bytes(pending + end), bytearray()
-                    if line.strip() and not line.startswith(b":"):
-                        last_line_s, lines_left = time.monotonic(), lines_left - 1
-                        yield line
-                if lines_left < 0:
-                    raise RunFailed(
-                        f"{self.url} goes on far past the {tokens} tokens that were asked for. See its log."
-                    )
-                pending += rest
-                self._check_progress(pending, last_line_s)
-            if pending.strip():
-                yield bytes(pending)
+    @contextmanager
+    def lines(self, path: str, body: dict[str, Any], stream: Stream) -> Iterator[Iterator[tuple[float, bytes]]]:
+        """The lines of an answer that are not blank, with their times. Tokens must be added to `stream` as they come.
+
+        Its clock starts as the request goes out, so it counts neither connecting nor waiting for a busy server.
+        """
+        with self._response(path, body, stream.restart) as response:
+            yield self._lines(response, stream)
+
+    def _lines(self, response: httpx.Response, stream: Stream) -> Iterator[tuple[float, bytes]]:
+        pending = bytearray()
+        # httpx's own line reader also splits at characters such as U+0085, which a token may hold.
+        for data in itertools.chain(response.iter_bytes(), [b"\n"]):
+            now_s, (*ends, rest) = stream.watch.elapsed_s(), data.split(b"\n")
+            for end in ends:
+                line, pending = bytes(pending + end), bytearray()
+                if line.strip():
+                    yield now_s, line
+            if stream.carried > stream.most_tokens * _CHUNKS_A_TOKEN + _SPARE_CHUNKS:
+                raise RunFailed(
+                    f"{self.url} goes on far past the {stream.most_tokens} tokens that were asked for. See its log."
+                )
+            pending += rest
+            self._check_progress(pending, now_s - stream.progress_s)
 
     def parse(self, data: bytes, shape: type[T]) -> T:
         """One JSON object. An error object raises, since a stream reports errors that way after status 200."""
@@ -116,30 +123,44 @@ class Endpoint:
         content, start_s = bytearray(), time.monotonic()
         for data in response.iter_bytes():
             content += data
-            self._check_progress(content, start_s)
+            self._check_progress(content, time.monotonic() - start_s)
         return bytes(content)
 
-    def _check_progress(self, unfinished: bytearray, since_s: float) -> None:
+    def _check_progress(self, unfinished: bytearray, waited_s: float) -> None:
         if len(unfinished) > _MAX_MESSAGE_BYTES:
             raise RunFailed(f"{self.url} sent a message of over {_MAX_MESSAGE_BYTES >> 20} MiB. Check the address.")
-        if time.monotonic() - since_s > self._timeout_s:
-            raise httpx.ReadTimeout("bytes arrived, but no whole message")
+        if waited_s > self._timeout_s:
+            raise httpx.ReadTimeout("bytes arrived, but no answer")
 
     @contextmanager
-    def _response(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
-        url = self._base.copy_with(path=self._base.path.rstrip("/") + path)
+    def _response(
+        self, path: str, body: dict[str, Any] | None, on_send: Callable[[], None] = lambda: None
+    ) -> Iterator[httpx.Response]:
+        url, method = self._base.copy_with(path=self._base.path.rstrip("/") + path), "GET" if body is None else "POST"
+
+        def trace(event: str, _: object) -> None:
+            if event.endswith("send_request_headers.started"):
+                on_send()
+
         try:
-            with self._client.stream("GET" if body is None else "POST", url, json=body) as response:
-                if not response.is_success:
-                    status = response.status_code
-                    raise Refused(f"{self.url}{path} answered {status}: {self.quote(self._whole(response))}", status)
-                yield response
+            for waits in itertools.count():
+                with self._client.stream(method, url, json=body, extensions={"trace": trace}) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    status, wait_s = response.status_code, _retry_after_s(response, 2.0**waits)
+                    message = f"{self.url}{path} answered {status}: {self.quote(self._whole(response))}"
+                if status not in _BUSY:
+                    raise Refused(message, status)
+                if waits == _MOST_WAITS or wait_s > self._timeout_s:
+                    raise Refused(f"{message} (it asks for {wait_s:.0f} s more). Try when it is less busy.", status)
+                time.sleep(wait_s)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise Unavailable(f"Can't reach {self.url} ({error}). {self._remedy}") from None
         except httpx.TimeoutException:
             raise RunFailed(
-                f"{self.url} stalled: it sent nothing for {self._timeout_s:g} s. If it is only slow, raise the "
-                "runtime's option timeout."
+                f"{self.url} stalled: it sent no answer or token for {self._timeout_s:g} s. If it is only slow, raise "
+                "the runtime's option timeout."
             ) from None
         except httpx.HTTPError as error:
             raise CutShort(f"The answer of {self.url} was cut short ({error}). See the server's log.") from None
@@ -153,6 +174,15 @@ class Endpoint:
         text = str(found).encode(errors="replace").decode()
         text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.split())[:_QUOTED_CHARACTERS] or "no message"
+
+
+def _retry_after_s(response: httpx.Response, default_s: float) -> float:
+    """The header holds seconds or a date."""
+    text = response.headers.get("Retry-After", "")
+    for seconds in (float, lambda date: email.utils.parsedate_to_datetime(date).timestamp() - time.time()):
+        with suppress(ValueError, OverflowError):
+            return max(0.0, float(seconds(text)))
+    return default_s
 
 
 @functools.cache

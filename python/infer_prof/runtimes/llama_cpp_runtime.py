@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from infer_prof import host
 from infer_prof.errors import InferProfError
-from infer_prof.models import resolve
+from infer_prof.models import GgufSource, resolve
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, Request, Runtime, Sample, Setup, Stopwatch, Unavailable, Workload
-from infer_prof.runtimes.refusals import require_context, require_stored_weights
+from infer_prof.runtimes.refusals import require_room, require_stored_weights
 
 if TYPE_CHECKING:
     from infer_prof.runtimes.ggml_components import Stretch
@@ -63,10 +63,15 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
 
         argument = options.model or setup.model
         source = resolve(argument) if argument else None
-        if source is None or source.format != "gguf":
+        if not isinstance(source, GgufSource):
             raise Unavailable("llama.cpp needs a GGUF file. Name one, as in -r llama.cpp:model=FILE.gguf.")
         if options.model is None and setup.random_weights:
             require_stored_weights(self.name, setup, None)
+        if source.has_towers:
+            raise Unavailable(
+                f"{source.name} has vision or audio weights beside the text model's, as Ollama's own files do, and "
+                "llama.cpp loads no such file. Use -r ollama, or another file: -r llama.cpp:model=OWNER/REPO:Q4_K_M."
+            )
         self._source, self._files = source, source.weight_files()
         llama_cpp_context.start_library()
         self._api: Any = llama_cpp
@@ -150,7 +155,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
         bos = self._api.llama_vocab_bos(self._vocab) if self._api.llama_vocab_get_add_bos(self._vocab) else None
         ids = prompts.token_ids(request, self._api.llama_vocab_n_tokens(self._vocab), bos, self._encode)
         length = len(ids.timed[0])
-        require_context(self._source.name, self._context_limit, workload, length)
+        require_room(self._context_limit, workload, length)
         if request.instrumented not in self._contexts:
             self._contexts[request.instrumented] = self._new_context(workload, request.instrumented)
         context = self._contexts[request.instrumented]

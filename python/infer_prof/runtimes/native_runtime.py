@@ -10,9 +10,10 @@ from infer_prof import _core, options
 from infer_prof.errors import InferProfError
 from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
-from infer_prof.models import WEIGHT_RECIPES, TransformersSource, resolve
+from infer_prof.models import WEIGHT_RECIPES, GgufSource, TransformersSource, resolve
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Answer, Facts, Lap, Request, Runtime, Sample, Setup, Stopwatch, Workload
+from infer_prof.runtimes.refusals import require_room
 
 # A GGUF's `general.file_type`, by the names that llama.cpp and Ollama give it.
 _FILE_TYPES = {0: "f32", 1: "f16", 2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 32: "bf16"} | {
@@ -54,6 +55,7 @@ class NativeRuntime(Runtime[NativeOptions]):
         if options.loaded:
             model, self.is_cold = options.loaded
             self.source, self._callers_threads, self.load_s = model._source, model.threads, model._load_s
+            self.held_bytes = model._engine.weight_bytes
         elif name := options.model or setup.model:
             self.source = resolve(name)
         else:
@@ -64,7 +66,7 @@ class NativeRuntime(Runtime[NativeOptions]):
             return 0
         source = self.source
         is_random = self.setup.random_weights and isinstance(source, TransformersSource)
-        spec, checkpoint = (source.spec, None) if is_random else source.open()
+        spec, checkpoint = source.open() if source.weights_cached() and not is_random else source.preview()
         random_type = source.float_type if isinstance(source, TransformersSource) else "bf16"
         with source.offering_another_runtime():
             return _core.Engine.planned_bytes(
@@ -83,6 +85,7 @@ class NativeRuntime(Runtime[NativeOptions]):
             random_weights=setup.random_weights,
             seed=setup.seed,
         )
+        self.load_s = self.model._load_s  # Without a download.
 
     def prepare(self, workload: Workload) -> None:
         self.model.threads = workload.threads
@@ -90,13 +93,7 @@ class NativeRuntime(Runtime[NativeOptions]):
     def run(self, request: Request) -> Sample:
         model, workload = self.model, request.workload
         context, timed = prompts.token_ids(request, model.vocab_size, self.source.bos_id, model.encode)
-        # The last new token is never fed, so it takes no place in the context.
-        positions = workload.depth + len(timed[0]) + workload.new_tokens - 1
-        if positions > model._spec.context_length:
-            raise InferProfError(
-                f"The depth, the prompt and the new tokens need {positions} positions, but the context of "
-                f"{model.name} holds {model._spec.context_length}. Lower -d, -p or -n."
-            )
+        require_room(model._spec.context_length, workload, len(timed[0]))
         decoder = self._decoder(workload.batch)
         if workload.depth:
             decoder.extend(context)
@@ -110,8 +107,6 @@ class NativeRuntime(Runtime[NativeOptions]):
             watch.tick()
 
         sample = Sample(watch.arrivals_s, len(timed[0]), workload.new_tokens, figures={"kv_bytes": decoder.kv_bytes})
-        if request.text is not None and self.source.tokenizer.warnings:
-            sample.warnings["tokenizer"] = " ".join(self.source.tokenizer.warnings)
         if request.instrumented:
             sample.laps = [[_lap(lap) for lap in laps] for laps in decoder.take_laps()]
         return sample
@@ -160,8 +155,7 @@ class NativeRuntime(Runtime[NativeOptions]):
     def _weights_name(self) -> str:
         if self._weights:
             return self._weights
-        _, checkpoint = self.source.open() if self.source.format == "gguf" else (None, None)
-        file_type = checkpoint.metadata().get("general.file_type") if checkpoint else None
+        file_type = self.source.file_type if isinstance(self.source, GgufSource) else None
         types = self.model._engine.weight_types
         commonest = max(types, key=types.__getitem__).lower()
         return _FILE_TYPES.get(file_type, commonest) if isinstance(file_type, int) else commonest

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU's utilisation, memory and power while a request runs."""
+"""An NVIDIA GPU's utilisation and power while a request runs."""
 
 import contextlib
 import statistics
@@ -39,13 +39,12 @@ class Sampler:
                 gpu = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
                 self._gauges = {
                     "gpu_utilisation": lambda: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-                    "gpu_memory_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
                     "gpu_power_w": lambda: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
                 }
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[dict[str, float]]:
-        """The dict is filled on leaving: peak memory, and mean utilisation and power, as far as the GPU gives them."""
+        """The dict is filled on leaving: mean utilisation and power, as far as the GPU gives them."""
         readings: dict[str, list[float]] = {}
         stop = threading.Event()
 
@@ -66,5 +65,4 @@ class Sampler:
         finally:
             stop.set()
             thread.join()
-        for name, values in readings.items():
-            figures[name] = max(values) if name == "gpu_memory_bytes" else statistics.fmean(values)
+        figures |= {name: statistics.fmean(values) for name, values in readings.items()}

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import re
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,16 +20,19 @@ from infer_prof.runtimes.protocol import (
     RunFailed,
     Sample,
     Setup,
-    Stopwatch,
     Unavailable,
     Workload,
 )
-from infer_prof.runtimes.refusals import require_context, require_stored_weights
+from infer_prof.runtimes.refusals import require_room, require_stored_weights
+from infer_prof.runtimes.stream import Stream
 
 _REMEDY = "Install Ollama from https://ollama.com and run `ollama serve`, or set OLLAMA_HOST to where it listens."
 _FIND_TIMEOUT_S = 3.0
 # Ollama reloads a model whenever the context size changes, so sizes move in large steps.
 _CONTEXT_STEP = 2048
+_KEEP_ALIVE_S = 600
+# Ollama gives a model that it keeps for ever an end in three centuries.
+_FOR_EVER_S = 1e9
 # Ollama gives up at about 30 repeats.
 _STUCK_REPEATS = 25
 _BOS_TEXT = re.compile(r"^(<bos>|<s>|<\|begin_of_text\|>)+")
@@ -41,6 +45,7 @@ class OllamaOptions:
     host: str | None = None
     gpu_layers: int | None = None
     batch_size: int | None = None
+    draft_tokens: int = 0
     flash_attn: bool | None = None
     kv_type: str | None = None
     timeout: float = server.DEFAULT_TIMEOUT_S
@@ -49,6 +54,8 @@ class OllamaOptions:
         server.check_timeout("ollama", self.timeout)
         if self.batch_size is not None and self.batch_size < 1:
             raise InferProfError(f"ollama batch_size must be at least 1, not {self.batch_size}.")
+        if self.draft_tokens < 0:
+            raise InferProfError(f"ollama draft_tokens must be 0 or more, not {self.draft_tokens}.")
         if self.gpu_layers is not None and self.gpu_layers < -1:
             raise InferProfError(f"ollama gpu_layers must be a count, or -1 for all that fit, not {self.gpu_layers}.")
 
@@ -105,6 +112,29 @@ def find_gemma() -> tuple[str, str | None]:
     return version, best
 
 
+def _completion(stream: Stream, end_s: float, last: replies.OllamaChunk) -> server.Completion:
+    prompt_tokens, cached_tokens = last.get("prompt_eval_count", 0), last.get("prompt_eval_cached_count", 0)
+    tokens, load_s = last["eval_count"], max(last.get("load_duration", 0) / 1e9, 0.0)
+    figures = server.server_figures(
+        prompt_tokens - cached_tokens,
+        last.get("prompt_eval_duration", 0) / 1e9,
+        tokens,
+        last.get("eval_duration", 0) / 1e9,
+    )
+    if load_s >= (stream.chunks[0].at_s if stream.chunks else end_s):
+        raise RunFailed(f"Ollama says that it loaded for {load_s:.3g} s, but it answered sooner. Check its clock.")
+    if load_s:
+        figures["server_load_s"] = load_s
+    if (latency_s := last.get("total_duration", 0) / 1e9 - load_s) > 0:
+        figures["server_latency_s"] = latency_s
+    # Another client may make it load the model again at any time, and that is no part of a prefill.
+    stream.chunks = [chunk._replace(at_s=chunk.at_s - load_s) for chunk in stream.chunks]
+    stopped = last.get("done_reason") == "stop"
+    arrivals = stream.arrivals(end_s - load_s, tokens, stopped=stopped, server_step_s=figures.get("server_tpot_s"))
+    text = "".join(chunk.text for chunk in stream.chunks)
+    return server.Completion(text, arrivals, prompt_tokens, cached_tokens, tokens, figures)
+
+
 class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
     name = "ollama"
     options_type = OllamaOptions
@@ -129,7 +159,8 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             require_stored_weights(self.name, setup, self._weights)
         self._threads = setup.threads if setup.threads_given else None
         self._context_tokens = _CONTEXT_STEP
-        self._loaded_by_us = False
+        self._own_expiry_s: float | None = None
+        """When Ollama would have unloaded the model without us, by the clock of `time.time`."""
         self._running: replies.OllamaModel = {"name": self._tag}
 
     def _find(self, wanted: str) -> tuple[str, int]:
@@ -147,7 +178,10 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         return self._size_bytes if self._endpoint.is_local else 0
 
     def load(self) -> None:
-        self._loaded_by_us = self._tag not in _models(self._endpoint, "/api/ps")
+        if (running := _models(self._endpoint, "/api/ps").get(self._tag)) is None:
+            self._own_expiry_s = 0.0
+        elif "expires_at" in running:
+            self._own_expiry_s = running["expires_at"].timestamp()
         self._endpoint.ask("/api/generate", replies.Anything, self._body("", 1) | {"stream": False})
 
     def prepare(self, workload: Workload) -> None:
@@ -160,7 +194,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
     def run(self, request: Request) -> Sample:
         self._settle()
         # Ollama quietly grants no more than the model's own context.
-        fits = partial(require_context, self._tag, self._running.get("context_length"), request.workload)
+        fits = partial(require_room, self._running.get("context_length"), request.workload)
         fits(request.workload.prompt_tokens if request.text is None else len(request.text.split()))
         sample = super().run(request)
         fits(sample.prompt_tokens)
@@ -188,12 +222,16 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             "num_thread": self._threads,
             "num_gpu": self.options.gpu_layers,
             "num_batch": self.options.batch_size,
+            "draft_num_predict": self.options.draft_tokens,
         }
         return {
             "model": self._tag,
             "prompt": prompt,
             "raw": True,
             "truncate": False,
+            # Even in raw mode, a thinking model's output would pass a parser that holds back white space.
+            "think": False,
+            "keep_alive": _KEEP_ALIVE_S,
             "options": {key: value for key, value in options.items() if value is not None},
         }
 
@@ -205,37 +243,27 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
 
     def complete(self, text: str, new_tokens: int) -> server.Completion:
         body = self._body(self._with_one_bos(text), new_tokens)
-        pieces: list[str] = []
+        stream, end_s = Stream(new_tokens), 0.0
         last: replies.OllamaChunk = {}
-        watch, end_s = Stopwatch(), 0.0
         try:
-            for line in self._endpoint.lines("/api/generate", body, new_tokens):
-                end_s = watch.elapsed_s()
-                last = self._endpoint.parse(line, replies.OllamaChunk)
-                if piece := last.get("thinking", "") + last.get("response", ""):
-                    watch.arrivals_s.append(end_s)
-                    pieces.append(piece)
+            with self._endpoint.lines("/api/generate", body, stream) as lines:
+                for end_s, line in lines:
+                    last = self._endpoint.parse(line, replies.OllamaChunk)
+                    if (piece := last.get("thinking", "") + last.get("response", "")) or not last.get("done"):
+                        stream.add(end_s, piece)
+                    if last.get("done"):
+                        break
             if not last.get("done") or not last.get("eval_count"):
                 raise CutShort("Ollama's answer was cut short: it ended without its counts. See the server's log.")
         except RunFailed:
-            if len(pieces) >= _STUCK_REPEATS and len({piece.strip() for piece in pieces[-_STUCK_REPEATS:]}) == 1:
+            pieces = [chunk.text.strip() for chunk in stream.chunks if chunk.text][-_STUCK_REPEATS:]
+            if len(pieces) == _STUCK_REPEATS and len(set(pieces)) == 1:
                 raise server.StuckOnOneToken(
                     "Ollama gave up because the model repeated one token, as random weights do. Ask for fewer tokens "
                     f"(-n {_STUCK_REPEATS}), or give a --prompt."
                 ) from None
             raise
-        prompt_tokens, cached_tokens = last.get("prompt_eval_count", 0), last.get("prompt_eval_cached_count", 0)
-        tokens = last["eval_count"]
-        figures = server.server_figures(
-            prompt_tokens - cached_tokens,
-            last.get("prompt_eval_duration", 0) / 1e9,
-            tokens,
-            last.get("eval_duration", 0) / 1e9,
-        )
-        if last.get("total_duration", 0) / 1e9 >= server.TICK_S:
-            figures["server_latency_s"] = last["total_duration"] / 1e9
-        arrivals_s = server.token_arrivals_s(watch.arrivals_s, end_s, tokens, last.get("done_reason") == "stop")
-        return server.Completion("".join(pieces), arrivals_s, prompt_tokens, cached_tokens, tokens, figures)
+        return _completion(stream, end_s, last)
 
     def _device(self) -> str | None:
         if "size" not in self._running:
@@ -265,6 +293,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
                 "context_tokens": self._running.get("context_length"),
                 "gpu_layers": self.options.gpu_layers,
                 "batch_size": self.options.batch_size,
+                "draft_tokens": self.options.draft_tokens,
             },
             model={
                 "name": f"ollama:{self._tag}",
@@ -274,10 +303,12 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         )
 
     def close(self) -> None:
-        if self._loaded_by_us:
+        if self._own_expiry_s is not None:
+            left_s = max(self._own_expiry_s - time.time(), 0)
+            # With other options than the runner's, Ollama would load the model again.
+            body = self._body("", 1) | {"keep_alive": -1 if left_s > _FOR_EVER_S else round(left_s), "stream": False}
             with contextlib.suppress(RunFailed, Unavailable):
-                unload = {"model": self._tag, "keep_alive": 0, "stream": False}
-                self._endpoint.ask("/api/generate", replies.Anything, unload)
+                self._endpoint.ask("/api/generate", replies.Anything, body)
         self._endpoint.close()
 
 

@@ -1,6 +1,6 @@
 """Any server that streams OpenAI-style completions: vLLM, llama-server, SGLang and others."""
 
-import itertools
+import math
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,15 +8,24 @@ from typing import Any, Literal
 from infer_prof.errors import InferProfError
 from infer_prof.models import Source, resolve
 from infer_prof.runtimes import prompts, replies, server
-from infer_prof.runtimes.endpoint import CutShort, Endpoint, Refused
-from infer_prof.runtimes.protocol import Facts, Request, RunFailed, Sample, Setup, Stopwatch, Unavailable, Workload
+from infer_prof.runtimes.endpoint import Endpoint, Refused
+from infer_prof.runtimes.openai_answer import OpenAIAnswer
+from infer_prof.runtimes.protocol import Facts, Request, RunFailed, Sample, Setup, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_stored_weights
 
-_USAGE = {"stream_options": {"include_usage": True}}
-# Tried in turn, because a strict server refuses fields that it doesn't know.
-_EXTENSIONS: tuple[dict[str, Any], ...] = (_USAGE | {"ignore_eos": True, "cache_prompt": False}, _USAGE, {})
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+# A server may refuse any one of these. Of two with one name, the first that it takes is sent.
+_WISHES: tuple[tuple[str, Any], ...] = (
+    ("temperature", 0),
+    ("stream_options", {"include_usage": True, "continuous_usage_stats": True}),
+    ("stream_options", {"include_usage": True}),
+    ("ignore_eos", True),
+    ("cache_prompt", False),
+    ("timings_per_token", True),
+)
 _BAD_REQUEST = (400, 422)
-_CHAT_CHANNELS = ("content", "reasoning", "reasoning_content", "refusal", "tool_calls")
+# Of a prompt: so many tokens from a cache change the prefill rate by less than the noise.
+_TEMPLATE_SHARE = 0.05
 # More than BOS and a stray space token can explain.
 _TEMPLATE_TOKENS = 3
 
@@ -41,13 +50,6 @@ class OpenAIOptions:
             raise InferProfError("openai key_env must be the name of an environment variable that holds the key.")
 
 
-def _holds_token(choice: replies.Choice) -> bool:
-    if "delta" in choice or "text" not in choice:
-        return any(choice.get("delta", {}).get(channel) for channel in _CHAT_CHANNELS)
-    # A special token has no text. Only the closing chunk is empty without being a token.
-    return bool(choice.get("text")) or not choice.get("finish_reason")
-
-
 class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
     name = "openai"
     options_type = OpenAIOptions
@@ -67,7 +69,8 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         if options.model is None:
             require_stored_weights(self.name, setup, None)
         self._model = options.model or self._served_model()
-        self._extensions = _EXTENSIONS[0]
+        self._limit_field = _LIMIT_FIELDS[0]
+        self._fields: dict[str, Any] = {}
         self._vocabulary: Source | None = None
         """MODEL, if the server takes its ids."""
         self._version: str | None = None
@@ -86,15 +89,29 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
 
     def load(self) -> None:
         """Finds out which request fields the server takes, which also makes it load the model."""
-        for self._extensions in _EXTENSIONS:
-            try:
-                self.complete(prompts.random_words(1, 1), 1)
-                break
-            except Refused as error:
-                if error.status not in _BAD_REQUEST or not self._extensions:
-                    raise self._with_remedy(error) from None
+        if self._refusal(_LIMIT_FIELDS[0], dict(reversed(_WISHES))):
+            self._negotiate()
         if self.options.ids is not False and self.options.api == "completions":
             self._vocabulary = self._accepted_vocabulary()
+
+    def _refusal(self, limit_field: str, fields: dict[str, Any]) -> Refused | None:
+        """If there is none, these are the fields of every later request."""
+        before, self._limit_field, self._fields = (self._limit_field, self._fields), limit_field, fields
+        try:
+            self.complete(prompts.random_words(1, 1), 1)
+        except Refused as error:
+            if error.status not in _BAD_REQUEST:
+                raise self._with_remedy(error) from None
+            self._limit_field, self._fields = before
+            return error
+        return None
+
+    def _negotiate(self) -> None:
+        if (refusal := self._refusal(_LIMIT_FIELDS[0], {})) and self._refusal(_LIMIT_FIELDS[1], {}):
+            raise refusal
+        for name, value in _WISHES:
+            if name not in self._fields:
+                self._refusal(self._limit_field, self._fields | {name: value})
 
     def _with_remedy(self, error: Refused) -> RunFailed:
         if error.status in (401, 403):
@@ -125,68 +142,27 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
     def run(self, request: Request) -> Sample:
         source = self._vocabulary
         if source is None or request.text is not None:
-            sample = super().run(request)
-        else:
-            ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda _: []).timed[0]
-            sample = self._stream(ids, request.workload.new_tokens).sample()
-        if self.added_tokens > _TEMPLATE_TOKENS:
-            sample.warnings["server_template"] = (
-                f"The server wraps each prompt in about {self.added_tokens:.0f} tokens, which it may take from its "
-                "cache. That flatters its prefill: use a long prompt."
-            )
-        return sample
+            return super().run(request)
+        ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda _: []).timed[0]
+        return self._stream(ids, request.workload.new_tokens).sample()
 
     def complete(self, text: str, new_tokens: int) -> server.Completion:
         return self._stream(text, new_tokens)
 
     def _stream(self, prompt: str | list[int], new_tokens: int) -> server.Completion:
-        body = {"model": self._model, "max_tokens": new_tokens, "temperature": 0, "stream": True, **self._extensions}
+        body = {"model": self._model, self._limit_field: new_tokens, "stream": True, **self._fields}
         if self.options.api == "chat":
             path, body["messages"] = "/chat/completions", [{"role": "user", "content": prompt}]
         else:
             path, body["prompt"] = "/completions", prompt
-        usage: replies.Usage = {}
-        timings: replies.Timings = {}
-        finish, end_s, watch = None, 0.0, Stopwatch()
-        for line in self._endpoint.lines(path, body, new_tokens):
-            now_s = watch.elapsed_s()
-            field, _, data = line.partition(b":")
-            if line.startswith(b"{"):
-                self._endpoint.parse(line, replies.Anything)
-                raise RunFailed(f"{self._endpoint.url} answered without streaming, so its tokens can't be timed.")
-            if field == b"error":
-                raise RunFailed(f"{self._endpoint.url} reported an error: {self._endpoint.quote(data)}")
-            if field != b"data" or data.strip() == b"[DONE]":
-                continue
-            chunk = self._endpoint.parse(data, replies.OpenAIChunk)
-            usage, timings = chunk.get("usage") or usage, chunk.get("timings") or timings
-            self._version = chunk.get("system_fingerprint") or self._version
-            for choice in itertools.islice(chunk.get("choices") or [], 1 if finish is None else 0):
-                if _holds_token(choice):
-                    watch.arrivals_s.append(now_s)
-                finish, end_s = choice.get("finish_reason") or None, now_s
-        if finish is None:
-            raise CutShort(f"The answer of {self._endpoint.url} was cut short: it has no finish reason. See its log.")
-
-        tokens = usage.get("completion_tokens") or max(timings.get("predicted_n", 0), 0)
-        tokens = tokens or (new_tokens if finish == "length" else max(len(watch.arrivals_s), 1))
-        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens") or max(timings.get("cache_n", 0), 0)
-        counted = usage.get("prompt_tokens") or (
-            timings["prompt_n"] + cached if timings.get("prompt_n", -1) >= 0 else 0
-        )
-        completion = server.Completion(
-            text="",
-            arrivals_s=server.token_arrivals_s(watch.arrivals_s, end_s, tokens, finish == "stop"),
-            prompt_tokens=counted or len(prompt.split() if isinstance(prompt, str) else prompt),
-            cached_tokens=cached,
-            new_tokens=tokens,
-            figures=server.server_figures(
-                counted - cached, timings.get("prompt_ms", 0) / 1e3, tokens, timings.get("predicted_ms", 0) / 1e3
-            ),
-        )
-        if not counted:
-            completion.warnings["no_usage"] = (
-                "The server reports no token counts, so they are estimates. Switch on its usage reporting."
+        answer = OpenAIAnswer(self._endpoint, path, body, new_tokens)
+        self._version = answer.fingerprint or self._version
+        completion = answer.completion(prompt)
+        may_be_cached = self.added_tokens > max(_TEMPLATE_TOKENS, _TEMPLATE_SHARE * completion.prompt_tokens)
+        if may_be_cached and not answer.counts_cached_tokens:
+            completion.arrivals.missing["prefill_tok_s"] = (
+                f"The server wraps each prompt in about {self.added_tokens:.0f} tokens, and does not say whether it "
+                f"computed them. Use -p {math.ceil(self.added_tokens / _TEMPLATE_SHARE / 100) * 100 + 100} or more."
             )
         return completion
 
@@ -200,7 +176,8 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
                 "url": self._endpoint.url,
                 "api": self.options.api,
                 "ids": self._vocabulary is not None,
-                "extensions": sorted(self._extensions),
+                "limit_field": self._limit_field,
+                "request_fields": self._fields,
             },
             model={"name": self._model},
         )

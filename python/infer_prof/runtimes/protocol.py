@@ -18,6 +18,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 OptionsT = TypeVar("OptionsT")
 
+DECODE_METRICS = ("tpot_s", "decode_tok_s")
+
 
 class Unavailable(Exception):
     """This runtime, or this setting or workload of it, can't be run here. The message names the remedy."""
@@ -109,6 +111,10 @@ class Sample:
     warnings: dict[str, str] = field(default_factory=dict)
     """Code -> message with a remedy. The harness itself warns of token counts that differ from the workload's, and of
     chunks that hold several tokens."""
+    decoded_tokens: int | None = None
+    """The tokens that came after the first arrival. It is needed only if an arrival may hold several."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """Metric -> why this request does not tell it."""
 
 
 @dataclass
@@ -167,6 +173,8 @@ class Runtime(ABC, Generic[OptionsT]):
     """Read after `load`: whether the next request is the first that these weights serve."""
     load_s: float | None = None
     """Read after `load`: the time that loading took, if it happened elsewhere."""
+    held_bytes: int = 0
+    """Read after `__init__`: memory that it uses and that was filled before, as by a model that the caller loaded."""
     is_server: ClassVar[bool] = False
     """It runs in another process, which may remember prompts and whose memory we can't see."""
     address: str | None = None

@@ -1,5 +1,6 @@
 """Refusals that several runtimes share."""
 
+from infer_prof.models.context import require_context
 from infer_prof.runtimes.protocol import Setup, Unavailable, Workload
 
 
@@ -13,8 +14,6 @@ def require_stored_weights(runtime: str, setup: Setup, stored: str | None) -> No
         raise Unavailable(f"{runtime} can't convert weights to {setup.weights}{held}. {remedy}")
 
 
-def require_context(model: str, limit: int | None, workload: Workload, prompt_tokens: int) -> None:
+def require_room(limit: int | None, workload: Workload, prompt_tokens: int) -> None:
     """Takes the prompt's real length, since the workload has only an upper bound for a user's text."""
-    needed = workload.depth + prompt_tokens + workload.new_tokens
-    if limit and limit < needed:
-        raise Unavailable(f"{model} has a context of {limit} tokens, too few for {needed}. Lower -p, -n or -d.")
+    require_context(limit, workload.depth + prompt_tokens, workload.new_tokens, "Lower -d, -p or -n.")

@@ -1,5 +1,6 @@
 """The fields that we read in servers' replies. `Endpoint.parse` checks them, and drops nulls and all other fields."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -35,10 +36,15 @@ class PromptDetails(TypedDict, total=False):
     cached_tokens: Count
 
 
+class CompletionDetails(TypedDict, total=False):
+    reasoning_tokens: Count
+
+
 class Usage(TypedDict, total=False):
     prompt_tokens: Count
     completion_tokens: Count
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Timings(TypedDict, total=False):
@@ -70,6 +76,7 @@ class OllamaModel(TypedDict, total=False):
     size: Count
     size_vram: Count
     context_length: Count
+    expires_at: datetime
     remote_host: str
     details: OllamaDetails
 
@@ -93,4 +100,5 @@ class OllamaChunk(TypedDict, total=False):
     eval_count: Count
     prompt_eval_duration: Duration
     eval_duration: Duration
+    load_duration: Duration
     total_duration: Duration

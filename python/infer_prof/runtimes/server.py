@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from infer_prof.errors import InferProfError
 from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.protocol import OptionsT, Request, RunFailed, Runtime, Sample, Unavailable, Workload
+from infer_prof.runtimes.stream import LEAST_STEP_S, MOST_PREFILL_TOK_S, UNCOUNTED, Arrivals
 
 DEFAULT_TIMEOUT_S = 300.0
 _MAX_TIMEOUT_S = 1_000_000
-# No clock ticks faster, so a shorter duration was not measured.
-TICK_S = 1e-9
 _ATTEMPTS = 4
 _PROBE_WORDS = (4, 24)
 
@@ -25,7 +24,7 @@ class Completion:
     """One streamed answer, with the server's own counts."""
 
     text: str
-    arrivals_s: list[float]
+    arrivals: Arrivals
     prompt_tokens: int
     """Cached ones included."""
     cached_tokens: int
@@ -34,12 +33,17 @@ class Completion:
     warnings: dict[str, str] = field(default_factory=dict)
 
     def sample(self) -> Sample:
-        computed = self.prompt_tokens - self.cached_tokens
+        computed, (times_s, decoded, missing) = self.prompt_tokens - self.cached_tokens, self.arrivals
         if computed < 0:
             raise RunFailed(
                 f"The server counts {self.cached_tokens} cached tokens in a prompt of {self.prompt_tokens}."
             )
-        return Sample(self.arrivals_s, computed, self.new_tokens, figures=self.figures, warnings=self.warnings)
+        if computed > MOST_PREFILL_TOK_S * times_s[0]:
+            missing = {
+                **missing,
+                "prefill_tok_s": "No hardware is that fast, so the server did not compute the prompt.",
+            }
+        return Sample(times_s, computed, self.new_tokens, None, self.figures, self.warnings, decoded, dict(missing))
 
 
 def check_timeout(runtime: str, timeout_s: float) -> None:
@@ -49,24 +53,21 @@ def check_timeout(runtime: str, timeout_s: float) -> None:
         )
 
 
-def token_arrivals_s(chunks_s: list[float], end_s: float, tokens: int, stopped: bool) -> list[float]:
-    """A token without text, such as the stop token, is counted but gets no chunk. It had arrived by the end."""
-    if tokens <= len(chunks_s) and chunks_s:
-        return chunks_s
-    return [*chunks_s, end_s] if stopped or len(chunks_s) < 2 else [*chunks_s[:-1], end_s]
-
-
 def server_figures(prompt_tokens: int, prefill_s: float, new_tokens: int, decode_s: float) -> dict[str, float]:
-    """Rates by our definitions from a server's durations, which are 0 where it gave none.
+    """Rates by our definitions from a server's durations, unless it gave none or they are beyond any hardware.
 
     The prefill picks the first token, so `decode_s` spans one step fewer than there are tokens.
     """
     figures: dict[str, float] = {}
-    if prefill_s >= TICK_S and prompt_tokens > 0:
+    if 0 < prompt_tokens <= MOST_PREFILL_TOK_S * prefill_s:
         figures |= {"server_ttft_s": prefill_s, "server_prefill_tok_s": prompt_tokens / prefill_s}
-    if decode_s >= TICK_S and new_tokens > 1:
+    if 0 < (new_tokens - 1) * LEAST_STEP_S <= decode_s:
         figures |= {"server_tpot_s": decode_s / (new_tokens - 1), "server_decode_tok_s": (new_tokens - 1) / decode_s}
     return figures
+
+
+def _has_unplaced_tokens(completion: Completion) -> bool:
+    return completion.arrivals.missing.get("tpot_s") == UNCOUNTED
 
 
 class ServerRuntime(Runtime[OptionsT]):
@@ -99,7 +100,8 @@ class ServerRuntime(Runtime[OptionsT]):
         wanted = request.workload.new_tokens
         if request.text is not None:
             return self._whole(request.text, wanted).sample()
-        # Few servers can be told to ignore the stop token, so a prompt that ends early is replaced by another.
+        # Few servers can be told to ignore the stop token, so a prompt that ends early is replaced by another. So is
+        # one that leads to tokens without a chunk of their own, such as parts of a character.
         seeds = random.Random(request.seed)
         finished: list[Completion] = []
         for attempt in range(_ATTEMPTS):
@@ -109,9 +111,9 @@ class ServerRuntime(Runtime[OptionsT]):
             except StuckOnOneToken:
                 if attempt == _ATTEMPTS - 1 and not finished:
                     raise
-            if finished and finished[-1].new_tokens >= wanted:
+            if finished and finished[-1].new_tokens >= wanted and not _has_unplaced_tokens(finished[-1]):
                 break
-        return max(finished, key=lambda completion: completion.new_tokens).sample()
+        return max(finished, key=lambda each: (not _has_unplaced_tokens(each), each.new_tokens)).sample()
 
     def _words(self, seed: int, tokens: int) -> str:
         return random_words(seed, max(round((tokens - self.added_tokens) / (self._tokens_per_word or 1.0)), 1))

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import psutil
-
 from infer_prof.errors import InferProfError, UnsupportedModelError
+from infer_prof.models.context import ContextError
+from infer_prof.runtimes.memory import RESIDENT, PeakMemory
 from infer_prof.runtimes.protocol import (
     Answer,
     Facts,
@@ -60,40 +60,14 @@ def _as_failure() -> Iterator[None]:
     except Unavailable as error:
         raise Failure(str(error), "skipped") from error
     except InferProfError as error:
-        raise Failure(str(error), "skipped" if isinstance(error, UnsupportedModelError) else "failed", error) from error
+        is_beyond_it = isinstance(error, UnsupportedModelError | ContextError)
+        raise Failure(str(error), "skipped" if is_beyond_it else "failed", error) from error
     except RunFailed as error:
         raise Failure(str(error)) from error
     except MemoryError as error:
         raise Failure(f"Out of memory. {LESS_MEMORY}") from error
     except Exception as error:
         raise Failure(f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH]) from error
-
-
-class PeakMemory:
-    """The most that this process has had resident since the object was made."""
-
-    def __init__(self) -> None:
-        self._earlier_bytes = self._lifetime_bytes()
-        self._seen_bytes = 0
-
-    def read_bytes(self) -> int:
-        # The system keeps one peak for the life of a process. While that is older than we are, only looking tells.
-        lifetime_bytes = self._lifetime_bytes()
-        self._seen_bytes = max(self._seen_bytes, psutil.Process().memory_info().rss)
-        return max(self._seen_bytes, lifetime_bytes if lifetime_bytes > self._earlier_bytes else 0)
-
-    @staticmethod
-    def _lifetime_bytes() -> int:
-        if sys.platform == "win32":
-            return int(psutil.Process().memory_info().peak_wset)
-        elif sys.platform == "linux":
-            # Not getrusage, which starts a child at its parent's peak.
-            match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-            return int(match[1]) << 10 if match else 0
-        else:
-            import resource
-
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
 
 
 def _page_faults() -> dict[str, int]:
@@ -131,9 +105,9 @@ class Loaded(NamedTuple):
 class Station:
     """Every method raises `Failure` and nothing else, apart from Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, owns_process: bool = False) -> None:
         self._runtime: Runtime[Any] | None = None
-        self._peak = PeakMemory()
+        self._peak, self._start_bytes = PeakMemory(), RESIDENT.now_bytes() if owns_process else 0
 
     @property
     def runtime(self) -> Runtime[Any]:
@@ -148,29 +122,28 @@ class Station:
         self.close()
 
     def open(self, spec: RuntimeSpec, setup: Setup) -> Needs:
-        with _as_failure():
+        with _as_failure(), self._peak.watching():
             runtime = self._runtime = spec.runtime_type(spec.options, setup)
             address = runtime.address or (runtime.name if runtime.is_server else None)
             return Needs(runtime.memory_bytes(), runtime.fits_device(), address)
 
     def load(self) -> Loaded:
-        with _as_failure():
+        with _as_failure(), self._peak.watching():
             runtime, start = self.runtime, time.perf_counter()
             runtime.load()
             return Loaded(runtime.load_s or time.perf_counter() - start, runtime.has_laps, runtime.is_cold)
 
     def prepare(self, workload: Workload) -> None:
-        with _as_failure():
+        with _as_failure(), self._peak.watching():
             self.runtime.prepare(workload)
 
     def run(self, request: Request) -> Sample:
-        with _as_failure():
+        with _as_failure(), self._peak.watching():
             before = _swapped() | ({} if self.runtime.is_server else _page_faults())
             sample = self.runtime.run(request)
             after = _page_faults() | _swapped()
             sample.figures |= {name: count - before[name] for name, count in after.items() if name in before}
             sample.figures = {name: value for name, value in sample.figures.items() if math.isfinite(value)}
-            self._peak.read_bytes()
             if not sample.arrivals_s or not sample.new_tokens:
                 raise RunFailed("The runtime gave no token.")
             return sample
@@ -178,7 +151,11 @@ class Station:
     def facts(self) -> tuple[Facts, int | None]:
         """With the peak memory, which is None for a server."""
         with _as_failure():
-            return self.runtime.facts(), None if self.runtime.is_server else self._peak.read_bytes()
+            runtime = self.runtime
+            return (
+                runtime.facts(),
+                None if runtime.is_server else self._start_bytes + runtime.held_bytes + self._peak.bytes,
+            )
 
     def answer(self, text: str, new_tokens: int) -> Answer:
         with _as_failure():

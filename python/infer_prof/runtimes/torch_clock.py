@@ -1,8 +1,16 @@
 """Time stamps that mean "the device has got this far", whatever the device."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
 import torch
 
 from infer_prof.runtimes.protocol import Stopwatch
+from infer_prof.runtimes.torch_trace import STAMP
 
 
 class Clock:
@@ -51,6 +59,35 @@ class _CudaClock(Clock):
     def read_s(self) -> list[float]:
         torch.cuda.synchronize(self._device)
         return [self._events[0].elapsed_time(event) / 1e3 for event in self._events[1 : self._used]]
+
+
+class TracedClock(Clock):
+    """Stamps are marks in the trace of torch's profiler, which also has each kernel's own time on the GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.events: list[dict[str, Any]] = []
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+            self._synchronise()
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "trace.json")
+            profiler.export_chrome_trace(str(path))
+            self.events = json.loads(path.read_bytes())["traceEvents"]
+
+    def start(self) -> None:
+        self._synchronise()
+        self.stamp()
+
+    def stamp(self) -> None:
+        with torch.profiler.record_function(STAMP):
+            pass
+
+    def _synchronise(self) -> None:
+        torch.get_device_module(self._device).synchronize(self._device)
 
 
 def clock_for(device: torch.device) -> Clock:

@@ -12,10 +12,11 @@ from transformers import CompileConfig, StaticCache
 from infer_prof.runtimes.kv.torch_cache import UNPACKING, PolicyCache
 from infer_prof.runtimes.prompts import Prompts
 from infer_prof.runtimes.protocol import Lap, RunFailed, Sample, Unavailable, Workload
-from infer_prof.runtimes.torch_clock import clock_for
+from infer_prof.runtimes.torch_clock import TracedClock, clock_for
 from infer_prof.runtimes.torch_laps import Recorder, decoder_layers, replaced
 from infer_prof.runtimes.torch_model import first_line
 from infer_prof.runtimes.torch_options import TorchOptions
+from infer_prof.runtimes.torch_trace import stamps_of
 
 _SDPA_KERNELS = {
     "math": SDPBackend.MATH,
@@ -69,7 +70,7 @@ class Generator:
 
     def __init__(self, model: Any, options: TorchOptions, workload: Workload) -> None:
         self._model, self._options, self._workload = model, options, workload
-        self._clock = clock_for(model.device)
+        self._clock, self._is_traced = clock_for(model.device), model.device.type == "cuda"
         self._settings: dict[str, Any] = {"use_cache": options.use_cache, "disable_compile": True, **options.generation}
         self._static_cache: StaticCache | None = None
         self.seen: Seen | None = None
@@ -115,8 +116,9 @@ class Generator:
         """Also returns the new ids of each sequence."""
         ids = torch.tensor([old + new for old, new in zip(*prompts, strict=True)], device=self._model.device)
         depth, length = len(prompts.context[0]), ids.shape[1]
-        recorder = Recorder(self._clock)
-        end_pass = recorder.end_pass if instrumented else self._clock.stamp
+        clock = TracedClock(ids.device) if instrumented and self._is_traced else self._clock
+        recorder = Recorder(clock)
+        end_pass = recorder.end_pass if instrumented else clock.stamp
         policy = self._options.kv
         store = PolicyCache(self._model.config) if policy else None
         with self._modes(), ExitStack() as instruments:
@@ -132,12 +134,18 @@ class Generator:
             if instrumented:
                 instruments.enter_context(recorder.attached(self._model))
             settings |= {"attention_mask": torch.ones_like(ids), "stopping_criteria": [_AtEachToken(ids, end_pass)]}
-            self._clock.start()
+            if isinstance(clock, TracedClock):
+                instruments.enter_context(clock.tracing())
+            clock.start()
             output = self._model.generate(ids, **self._settings | settings, max_new_tokens=self._workload.new_tokens)
-        arrivals_s = self._clock.read_s()
         laps: list[list[Lap]] | None = None
-        if instrumented:
-            arrivals_s, laps = recorder.passes(arrivals_s, _FORMATS.get(self._model.dtype, "f32"))
+        kind = _FORMATS.get(self._model.dtype, "f32")
+        if isinstance(clock, TracedClock):
+            arrivals_s, laps = recorder.device_passes(stamps_of(clock.events), kind)
+        elif instrumented:
+            arrivals_s, laps = recorder.passes(clock.read_s(), kind)
+        else:
+            arrivals_s = clock.read_s()
         sample = Sample(arrivals_s, length - depth, output.shape[1] - length, laps)
         if store is not None:
             sample.figures["kv_bytes"] = store.kv_bytes

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from infer_prof.runtimes.protocol import Lap
 from infer_prof.runtimes.torch_clock import Clock
+from infer_prof.runtimes.torch_trace import Stamp
 
 _MATRICES = (nn.Linear, Conv1D)
 _OUTPUT_PROJECTIONS = {"o_proj", "out_proj", "c_proj", "dense", "wo"}
@@ -38,6 +39,7 @@ class _Part(NamedTuple):
 
 _Count = Callable[..., _Work | None]
 _OTHER = _Part(None, "other")
+_IDLE = _Part(None, "idle")
 _NO_WORK = _Work(0, 0, 0)
 
 
@@ -236,3 +238,26 @@ class Recorder:
                     lap = lap._replace(**work._asdict(), kind=kind)
                 passes[-1].append(lap)
         return arrivals_s, passes[:-1]
+
+    def device_passes(self, stamps: list[Stamp], kind: str) -> tuple[list[float], list[list[Lap]]]:
+        """As `passes`, with a lap for each kernel, and one of `idle` for each wait between them."""
+        arrivals_s, reached_s = [0.0], 0.0
+        passes: list[list[Lap]] = [[]]
+
+        def add(part: _Part, end_s: float, work: dict[str, Any]) -> None:
+            nonlocal reached_s
+            if end_s > reached_s and part.component != "other":
+                passes[-1].append(Lap(*part, reached_s - arrivals_s[-1], end_s - reached_s, **work))
+            reached_s = end_s
+
+        for mark, stamp in zip([(_OTHER, None), *self._marks], stamps, strict=True):
+            if mark is None:
+                add(_IDLE, stamp.at_s, {})
+                arrivals_s.append(stamp.at_s)
+                passes.append([])
+            part, work = mark or (_OTHER, None)
+            for start_s, end_s in stamp.busy:
+                add(_IDLE, start_s, {})
+                add(part, end_s, {**work._asdict(), "kind": kind} if work and part in self._counted else {})
+                work = work and _NO_WORK
+        return arrivals_s[1:], passes[:-1]

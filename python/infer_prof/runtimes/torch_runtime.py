@@ -6,12 +6,14 @@ import gc
 import importlib.metadata
 import os
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from infer_prof.models import TransformersSource, resolve
 from infer_prof.runtimes import nvml, prompts
+from infer_prof.runtimes.memory import PeakMemory
 from infer_prof.runtimes.protocol import Answer, Facts, Request, Runtime, Sample, Setup, Unavailable, Workload
-from infer_prof.runtimes.refusals import require_context
+from infer_prof.runtimes.refusals import require_room
 from infer_prof.runtimes.torch_options import TorchOptions
 
 if TYPE_CHECKING:
@@ -71,6 +73,8 @@ class TorchRuntime(Runtime[TorchOptions]):
         self.model: Any = None
         self._generator: Generator | None = None
         self._sampler: nvml.Sampler | None = None
+        gauge = torch_support.memory_gauge(self._device)
+        self._gpu_memory = PeakMemory(gauge) if gauge else None
         # Laps inside a compiled graph would break it up, and so time something else.
         self.has_laps = options.compile is None
         self.is_cold = options.compile is None
@@ -95,9 +99,10 @@ class TorchRuntime(Runtime[TorchOptions]):
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device.index or 0)
             self._sampler = nvml.Sampler(str(torch.cuda.get_device_properties(self._device).uuid))
-        model = self._loader.load(self.options, self._device, self.setup.seed)
-        if self.options.setup is not None:
-            self.options.setup(model)
+        with self._watching_gpu():
+            model = self._loader.load(self.options, self._device, self.setup.seed)
+            if self.options.setup is not None:
+                self.options.setup(model)
         self.model = model
         if policy := self.options.kv:
             from infer_prof.runtimes.kv.torch_cache import require_support
@@ -113,21 +118,26 @@ class TorchRuntime(Runtime[TorchOptions]):
             torch.set_num_threads(workload.threads)
         self._generator = self._new_generator(self.model, self.options, workload)
 
-    def run(self, request: Request) -> Sample:
-        import torch
+    def _watching_gpu(self) -> AbstractContextManager[None]:
+        return self._gpu_memory.watching() if self._gpu_memory else nullcontext()
 
+    def run(self, request: Request) -> Sample:
+        with self._watching_gpu():
+            sample = self._run(request)
+        if self._gpu_memory:
+            sample.figures["gpu_memory_bytes"] = self._gpu_memory.bytes
+        return sample
+
+    def _run(self, request: Request) -> Sample:
         assert self._generator is not None
         source = self.source
         ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda text: source.tokenizer.encode(text))
-        require_context(source.name, source.context_length, request.workload, len(ids.timed[0]))
+        require_room(source.context_length, request.workload, len(ids.timed[0]))
         # Not in `prepare`, which doesn't know the length of a user's text.
         if self.options.compile and self._generator.compile_s is None:
             self._generator.compile(ids)
         if self._sampler is None:
-            sample = self._generator.sample(ids, request.instrumented)
-            if self._device.type == "mps":
-                sample.figures["gpu_memory_bytes"] = torch.mps.driver_allocated_memory()
-            return sample
+            return self._generator.sample(ids, request.instrumented)
         with self._sampler.sampling() as figures:
             sample = self._generator.sample(ids, request.instrumented)
         sample.figures |= figures

@@ -1,5 +1,6 @@
 """Whether this machine can run torch as the options say. What it can't is refused, never run as something else."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 
 import torch
 
+from infer_prof.runtimes.memory import Gauge
 from infer_prof.runtimes.protocol import Unavailable
 from infer_prof.runtimes.torch_options import TorchOptions
 
@@ -44,3 +46,13 @@ def require_support(options: TorchOptions, device: torch.device) -> None:
         compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
         if shutil.which(compiler) is None:
             raise Unavailable(f"Compiling for the CPU needs {compiler}. Install it, or set CXX to a C++ compiler.")
+
+
+@functools.cache
+def memory_gauge(device: torch.device) -> Gauge | None:
+    """Of this process's own allocations, since the device's total also holds those of other scenarios and programs."""
+    if device.type == "cuda":
+        calls = torch.cuda.memory_allocated, torch.cuda.max_memory_allocated, torch.cuda.reset_peak_memory_stats
+        return Gauge(lambda: calls[0](device), lambda: calls[1](device), lambda: calls[2](device))
+    # Metal keeps what a request took, so its end shows its peak.
+    return Gauge(torch.mps.driver_allocated_memory, int, lambda: None) if device.type == "mps" else None

@@ -164,7 +164,7 @@ def serve() -> None:
         os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()
-    station = Station()
+    station = Station(owns_process=True)
     while True:
         method, args = calls.get()
         try:

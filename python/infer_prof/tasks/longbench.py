@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from infer_prof.errors import InferProfError
+from infer_prof.models.context import positions
 from infer_prof.options import unknown, whole
 from infer_prof.tasks import data
 from infer_prof.tasks.longbench_files import Record, read_prompt, read_records
@@ -80,7 +81,7 @@ class LongBench(QuestionTask):
 
         limit = self.length or cut
         if self.length is None and prompter.context_length is not None:
-            limit = prompter.context_length - len(question) - (data_set.new_tokens - 1)
+            limit = prompter.context_length - positions(len(question), data_set.new_tokens)
         opening = len(prompter.start(before))
         if not cut or limit < min(opening + 2, cut):
             raise InferProfError(

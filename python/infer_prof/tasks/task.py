@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from infer_prof.errors import InferProfError
+from infer_prof.models.context import require_context
 from infer_prof.options import whole
 from infer_prof.tasks.prompter import Prompter
 from infer_prof.tasks.sample import Sample
@@ -68,11 +68,8 @@ class Task(ABC):
         return sample
 
     def _require_room(self, prompter: Prompter, positions: int) -> None:
-        if prompter.context_length is not None and positions > prompter.context_length:
-            raise InferProfError(
-                f"{self.label} needs {positions} tokens, but the model's context holds {prompter.context_length}. "
-                f"Give a smaller length, as in {self.name}:length={prompter.context_length // 2}."
-            )
+        remedy = f"Give a smaller length, as in {self.name}:length={(prompter.context_length or 0) // 2}."
+        require_context(prompter.context_length, positions, 0, remedy, self.label)
 
     @abstractmethod
     def _make(self, prompter: Prompter, seed: int, index: int) -> Sample: ...

@@ -9,6 +9,7 @@ use infer_prof_core::weights::{self, Format};
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::call::raise;
 
@@ -33,6 +34,20 @@ impl Checkpoint {
     #[new]
     fn new(py: Python, paths: Vec<PathBuf>) -> PyResult<Self> {
         py.detach(|| weights::Checkpoint::open(&paths)).map(Self).map_err(raise)
+    }
+
+    #[staticmethod]
+    fn of_headers(py: Python, starts: Vec<(PathBuf, PyBackedBytes)>) -> PyResult<Option<Self>> {
+        let starts: Vec<_> = starts.iter().map(|(name, start)| (name.clone(), &**start)).collect();
+        match py.detach(|| weights::Checkpoint::of_headers(&starts)) {
+            Err(Error::CutOff { .. }) => Ok(None),
+            result => result.map(|checkpoint| Some(Self(checkpoint))).map_err(raise),
+        }
+    }
+
+    #[getter]
+    fn file_count(&self) -> usize {
+        self.0.file_count
     }
 
     #[getter]

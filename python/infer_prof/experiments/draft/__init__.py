@@ -10,7 +10,7 @@ from infer_prof.experiments.draft import generation, searches
 from infer_prof.experiments.draft.groups import SEED
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
 from infer_prof.ngram import parse_draft
-from infer_prof.reports import Report
+from infer_prof.reports import Report, privacy
 from infer_prof.reports.draft_schema import SWEPT
 from infer_prof.reports.schema import ReportData
 
@@ -26,6 +26,7 @@ def draft(
     groups: int | Sequence[int] | None = None,
     prompt: str | None = None,
     prompt_tokens: int | None = None,
+    keep_prompt: bool = False,
     chat: bool = True,
     new_tokens: int | None = None,
     draft: str | None = None,
@@ -86,7 +87,8 @@ def draft(
     )
     model = _loaded(model, threads, weights, random_weights, seed, progress)
     settings = {
-        **{key: getattr(work, key) for key in ("prompt", "prompt_tokens", "chat", "new_tokens", "repeat", "warmup")},
+        **{key: getattr(work, key) for key in ("prompt_tokens", "chat", "new_tokens", "repeat", "warmup")},
+        **privacy.prompt_settings(prompt, bool(keep_prompt)),
         **dict(zip(("max_ngram", "max_draft", "adaptive"), work.drafter, strict=True)),
         "kv": policy.label if policy else None,
         "weights": model._weights,

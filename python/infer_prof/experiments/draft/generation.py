@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass
 
 from infer_prof import _core
-from infer_prof.errors import InferProfError
 from infer_prof.experiments import record
 from infer_prof.experiments.draft.prompts import PROMPTS, Prompt
 from infer_prof.experiments.draft.race import race
 from infer_prof.model import Model
+from infer_prof.models.context import require_context
 from infer_prof.reports.draft_schema import DraftPrompt
 from infer_prof.reports.schema import ReportData
 from infer_prof.runtimes.prompts import token_ids
@@ -55,7 +55,9 @@ def measure(data: ReportData, model: Model, work: Work, progress: record.Progres
             progress(f"{prompt.name}: repeat {index + 1} of {work.repeat}")
             repeat, output = race(functools.partial(decoder, work.new_tokens), ids, drafted_first=index % 2 == 1)
             if not index:
-                text = model.decode(output) if source.has_tokenizer else None
+                # Where drafting gains most, the output repeats the prompt.
+                is_private = work.prompt is not None and data["settings"]["prompt"] is None
+                text = model.decode(output) if source.has_tokenizer and not is_private else None
                 result = DraftPrompt(
                     name=prompt.name, repetition=prompt.repetition, prompt_tokens=len(ids), output=text, repeats=[]
                 )
@@ -67,7 +69,7 @@ def measure(data: ReportData, model: Model, work: Work, progress: record.Progres
 
 def _prompts(data: ReportData, model: Model, work: Work) -> list[tuple[Prompt, list[int]]]:
     source, context = model._source, model._spec.context_length
-    if work.prompt is None and (work.prompt_tokens or not source.has_tokenizer):
+    if work.prompt is None and (not source.has_tokenizer or work.prompt_tokens):
         count = work.prompt_tokens or _RANDOM_TOKENS
         request = Request(Workload(count, work.new_tokens, 0, 1, model.threads), seed=work.seed)
         ids = token_ids(request, model.vocab_size, source.bos_id, model.encode).timed[0]
@@ -78,14 +80,9 @@ def _prompts(data: ReportData, model: Model, work: Work) -> list[tuple[Prompt, l
         encode = model.chat if work.chat and source.chat_template else model.encode
         texts = PROMPTS if work.prompt is None else [Prompt("given", None, work.prompt)]
         prompts = [(prompt, encode(prompt.text)) for prompt in texts]
-        for message in source.tokenizer.warnings:
-            record.warn(data, "tokenizer", message)
     for prompt, ids in prompts:
-        if len(ids) + work.new_tokens - 1 > context:
-            raise InferProfError(
-                f"The {prompt.name!r} prompt's {len(ids)} tokens and {work.new_tokens} new ones don't fit the model's "
-                f"context of {context}. Give a shorter --prompt, or lower -n."
-            )
+        remedy = "Give a shorter --prompt, or lower -n."
+        require_context(context, len(ids), work.new_tokens, remedy, f"With its answer, the {prompt.name!r} prompt")
     return prompts
 
 

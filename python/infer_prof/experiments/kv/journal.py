@@ -1,124 +1,29 @@
-"""Saves each sample as it ends. The file is JSON Lines: what the run is, then the trials of one sample a line."""
+"""The samples of a `kv` run so far: each line of its journal has the trials of one."""
 
-import json
-import os
-import secrets
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from infer_prof import files
-from infer_prof.errors import InferProfError
+from infer_prof.experiments.journal import JournalFile
 from infer_prof.experiments.kv.sampler import Key
-from infer_prof.reports import validation
 from infer_prof.reports.kv_schema import KvTrial
-from infer_prof.reports.kv_summary import digest
-
-_MARK = "infer-prof kv journal"
-_KEPT_S = 30 * 24 * 3600
-_MAX_LINE_BYTES = 32 << 20
-_FINISHED = ".done.jsonl"
 
 
-class Journal:
-    """`identity` is all that two runs must share for their samples to go in one report."""
-
+class Journal(JournalFile):
     def __init__(self, identity: dict[str, Any], started: str, path: Path | None, resume: bool) -> None:
+        super().__init__("kv", identity, started, path, resume)
         self.samples: dict[Key, list[KvTrial]] = {}
-        self.started = started
-        self.fault: str | None = None
-        """Why a sample could not be saved. The run goes on without."""
-        self._identity = json.loads(json.dumps(identity))
-        self._is_named = path is not None
-        self._path = files.expanded(path) if path else self._own_path(resume)
-        if path:
-            files.check_writable(path)
-        self._is_new = not (path or resume) or not self._path.exists()
-        if not self._is_new:
-            self._read(resume)
-
-    def add(self, key: Key, trials: list[KvTrial]) -> None:
-        """A sample with an error is not saved, so that resuming tries it again."""
-        self.samples[key] = trials
-        if not any(trial["error"] for trial in trials):
-            try:
-                self._append(trials)
-            except (OSError, InferProfError) as error:
-                self.fault = str(error)
-
-    def finish(self) -> None:
-        """The file stays, in case the report can't be written."""
-        if not (self._is_named or self._path.name.endswith(_FINISHED)):
-            with suppress(OSError):
-                self._path.replace(self._path.with_suffix(_FINISHED))
-
-    def _append(self, trials: list[KvTrial]) -> None:
-        if self._is_new:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            header = {"format": _MARK, "started": self.started, "identity": self._identity}
-            files.write_atomically(self._path, json.dumps(header).encode())
-            self._is_new = False
-        with self._path.open("ab") as file:
-            # The line end goes first, which parts this line from one that a crash tore.
-            file.write(b"\n" + json.dumps(trials).encode())
-            file.flush()
-            os.fsync(file.fileno())
-
-    def _own_path(self, resume: bool) -> Path:
-        """Each run has a file of its own, so that forgetting --resume loses nothing."""
-        folder = files.expanded(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")) / "infer-prof" / "kv"
-        prefix, saved = digest(self._identity)[:16], dict(_saved_in(folder))
-        if not resume:
-            for path in (path for path, status in saved.items() if status.st_mtime < time.time() - _KEPT_S):
-                with suppress(OSError):
-                    path.unlink()
-            return folder / f"{prefix}-{secrets.token_hex(4)}.jsonl"
-        if not saved:
-            raise InferProfError(f"There is no run to resume in {folder}. Leave out --resume, or give --journal.")
-        if alike := [path for path in saved if path.name.startswith(prefix)]:
-            return max(alike, key=lambda path: (not path.name.endswith(_FINISHED), saved[path].st_size))
-        return max(saved, key=lambda path: saved[path].st_mtime)  # Reading it will say what differs.
-
-    def _read(self, resume: bool) -> None:
-        name, lines = str(self._path), _lines(self._path)
-        header = next(lines, None)
-        if not (isinstance(header, dict) and header.get("format") == _MARK and type(header.get("identity")) is dict):
-            raise InferProfError(f"{name} is not a journal of infer-prof kv. Give --journal another name.")
-        if not resume:
-            raise InferProfError(f"{name} holds a run already. Add --resume to go on with it, or name another file.")
-        if unlike := [key for key, value in self._identity.items() if header["identity"].get(key) != value]:
-            raise InferProfError(
-                f"The run that is saved in {name} differs from this one in: {', '.join(unlike)}. "
-                "Repeat its command, or start anew without --resume."
-            )
-        self.started = str(header.get("started", self.started))
-        adapter, labels = TypeAdapter(list[KvTrial]), [policy["label"] for policy in self._identity["policies"]]
-        for line in lines:
+        adapter, labels = TypeAdapter(list[KvTrial]), [policy["label"] for policy in identity["policies"]]
+        for line in self.lines:
             with suppress(ValueError):  # A torn or damaged sample is measured again.
                 trials = adapter.validate_python(line, strict=True)
                 if [trial["policy"] for trial in trials if trial["measures"]] == labels:
                     self.samples[Key(trials[0]["task"], trials[0]["seed"], trials[0]["index"])] = trials
 
-
-def _lines(path: Path) -> Iterator[Any]:
-    """None for a line that is not JSON. A crash can leave any bytes, so the file is not read as text."""
-    try:
-        with path.open("rb") as file:
-            while line := file.readline(_MAX_LINE_BYTES):
-                try:
-                    yield validation.parse_json(line, "A line")
-                except InferProfError:
-                    yield None
-    except OSError as error:
-        raise InferProfError(f"Can't read {path}: {error.strerror}. Give --journal another name.") from None
-
-
-def _saved_in(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    with suppress(OSError):
-        for path in folder.glob("*-*.jsonl"):
-            with suppress(OSError):
-                yield path, path.stat()
+    def add(self, key: Key, trials: list[KvTrial]) -> None:
+        """A sample with an error is not saved, so that resuming tries it again."""
+        self.samples[key] = trials
+        if not any(trial["error"] for trial in trials):
+            self.append(trials)

@@ -3,12 +3,12 @@
 import math
 import numbers
 import os
-from pathlib import Path
 from typing import Any, cast
 
 from infer_prof import defaults, host, options
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import interrupts, plan, record
+from infer_prof.experiments.journal import path_of
 from infer_prof.experiments.kv import choices, identity, schedule
 from infer_prof.experiments.kv.journal import Journal
 from infer_prof.experiments.kv.sampler import Key, Sampler
@@ -58,13 +58,13 @@ def kv(
     samples = None if samples is None else options.whole("Samples", samples, 1, MAX_SAMPLES)
     if isinstance(max_loss, bool) or not (isinstance(max_loss, numbers.Real) and 0 <= max_loss < math.inf):
         raise InferProfError(f"The largest loss must be a percentage of 0 or more, not {max_loss!r}.")
-    if not isinstance(journal, str | os.PathLike | None):
-        raise InferProfError(f"journal is the path of a file, not {type(journal).__name__}.")
+    journal_path = path_of(journal)
     policies, named = choices.policies_of(kv), choices.named_tasks(tasks, data, samples)
     backend, setup = _backend(model, runtime, threads, weights, random_weights)
     source, prompter = backend.source, Prompter.of(backend.source)
 
     settings = {"model": setup.model, "threads": setup.threads, "data": data and os.fspath(data)}
+    settings["guessing_perplexity"] = source.vocab_size
     report = record.begin("kv", settings, setup.threads)
     progress("Checking the samples")
     offered = named or choices.default_tasks(source.context_length, data, samples)
@@ -92,7 +92,7 @@ def kv(
         seeds=len(seed_range),
         new_tokens=new_tokens,
     )
-    saved = Journal(_identity(config, report), report["created"], None if journal is None else Path(journal), resume)
+    saved = Journal(_identity(config, report), report["created"], journal_path, resume)
     keys = schedule.keys_of(chosen, seed_range)
     to_run = [key for key in schedule.mixed(keys) if key not in saved.samples]
     if resumed := len(keys) - len(to_run):
@@ -155,8 +155,6 @@ def _described(backend: Backend, report: ReportData, setup: Setup) -> dict[str, 
     facts = backend.facts()
     report["model"] = cast(ModelInfo, describe(backend.source, setup.random_weights) | facts.model)
     report["software"]["libraries"] |= facts.libraries
-    for message in backend.source.tokenizer.warnings:
-        record.warn(report, "tokenizer", message)
     return {
         **facts.settings,
         "version": facts.version,
@@ -204,10 +202,7 @@ def _finish(report: ReportData, keys: list[Key], saved: Journal) -> Report:
         KvShape(layer=each["layer"], window=each["window"], heads=each["heads"], head_dim=each["head_dim"])
         for each in prints
     ]
-    section["trials"] = [{**trial, "measures": None} for trial in trials]
+    section["trials"] = trials
     scrubbed = privacy.scrub(report)
-    # Replies stay exactly as they were scored, so that `verify` can score them again.
-    for trial, whole in zip(scrubbed["kv"]["trials"], trials, strict=True):
-        trial["measures"] = whole["measures"]
     summary.summarise(scrubbed)
     return Report(scrubbed)

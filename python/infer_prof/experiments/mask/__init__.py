@@ -17,7 +17,7 @@ from infer_prof.masking import Automaton
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
 from infer_prof.models import describe, resolve
 from infer_prof.options import whole
-from infer_prof.reports import Report
+from infer_prof.reports import Report, privacy
 from infer_prof.reports.mask_schema import MaskGeneration
 
 _BUDGET = 50
@@ -39,6 +39,7 @@ def mask(
     regex: str | None = None,
     budget: int | None = None,
     prompt: str | None = None,
+    keep_prompt: bool = False,
     temperature: float | None = None,
     threads: int | None = None,
     weights: str | None = None,
@@ -70,7 +71,7 @@ def mask(
         raise InferProfError(f"--{name.replace('_', '-')} {problem}, or leave it out.")
     if model is None:
         return _grid(repeat=repeat or _STEPS, **of_grid, **common)
-    return _generate(model, repeat=repeat or _OUTPUTS, **of_model, **common)
+    return _generate(model, repeat=repeat or _OUTPUTS, keep_prompt=bool(keep_prompt), **of_model, **common)
 
 
 def _given(**settings: Any) -> dict[str, Any]:
@@ -115,6 +116,7 @@ def _generate(
     repeat: int,
     seed: int,
     progress: record.Progress,
+    keep_prompt: bool,
     schema: object = None,
     regex: str | None = None,
     budget: int = _BUDGET,
@@ -149,7 +151,8 @@ def _generate(
         progress(f"Loading {source.name}")
         model = load(source, threads=threads, weights=weights, random_weights=random_weights, seed=seed)
 
-    settings = {constraint.kind: constraint.given, "prompt": prompt or constraint.request, "temperature": temperature}
+    settings = {constraint.kind: constraint.given, "temperature": temperature}
+    settings |= privacy.prompt_settings(prompt or constraint.request, keep_prompt or prompt is None)
     settings |= {"budget": budget, "repeat": repeat, "threads": threads, "weights": weights, "seed": seed}
     data = record.begin("mask", settings, threads)
     data["software"]["libraries"]["jsonschema"] = importlib.metadata.version("jsonschema")
@@ -158,8 +161,6 @@ def _generate(
     section = MaskGeneration(constraint=constraint.kind, automaton=build, prompt_tokens=len(ids), outputs=[])
     data["mask"] = {"budget": budget, "grid": None, "generation": section}
     cautions.of_threads(data, [threads])
-    for message in source.tokenizer.warnings:
-        record.warn(data, "tokenizer", message)
     generator = generation.Generator(model, automaton, constraint, ids, budget, temperature)
     with record.keeping_finished(data, lambda: section["outputs"]):
         generator.run(section["outputs"], repeat, seed, progress)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from infer_prof.errors import InferProfError
 from infer_prof.experiments import record
 from infer_prof.masking import Automaton
 from infer_prof.masking.automaton import check_regex, matches
@@ -13,6 +12,7 @@ from infer_prof.masking.schema import Schema
 from infer_prof.model import MAX_SEED, Model
 from infer_prof.models import Source
 from infer_prof.models.chat import render_chat
+from infer_prof.models.context import require_context
 from infer_prof.reports.mask_schema import MaskOutput
 
 Rule = Literal["budget", "prefix"]
@@ -45,11 +45,7 @@ def prompt_ids(source: Source, text: str, budget: int) -> list[int]:
     if template := source.chat_template:
         text = render_chat(template, [{"role": "user", "content": text}], tokenizer.named_tokens)
     ids = tokenizer.encode(text)
-    if len(ids) + budget - 1 > source.spec.context_length:
-        raise InferProfError(
-            f"The prompt's {len(ids)} tokens and a budget of {budget} don't fit in the model's context of "
-            f"{source.spec.context_length}. Use a shorter prompt or a smaller budget."
-        )
+    require_context(source.spec.context_length, len(ids), budget, "Use a shorter prompt or a smaller budget.")
     return ids
 
 

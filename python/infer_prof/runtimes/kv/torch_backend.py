@@ -13,6 +13,7 @@ from infer_prof import options
 from infer_prof.errors import InferProfError
 from infer_prof.kv_policy import Policy
 from infer_prof.models import describe
+from infer_prof.models.context import require_context
 from infer_prof.runtimes.kv import torch_cache, torch_memory
 from infer_prof.runtimes.kv.metered import MeteredCache, MeteredContext
 from infer_prof.runtimes.kv.protocol import Backend, Context, Entries, Logits
@@ -84,11 +85,7 @@ class _Cache(MeteredCache):
             raise InferProfError("The prompt is empty. Give at least one token.")
         for extreme in (min(ids), max(ids)):
             options.whole("A token id", extreme, 0, source.vocab_size - 1)
-        if source.context_length and end > source.context_length:
-            raise InferProfError(
-                f"{end} tokens exceed the model's context of {source.context_length}. "
-                "Use a shorter prompt or fewer new tokens."
-            )
+        require_context(source.context_length, end, 0, "Use a shorter prompt or fewer new tokens.")
 
     def compress(self, policy: Policy) -> None:
         with self._working():

@@ -1,7 +1,6 @@
 //! Turns a spec and a source of tensors into typed layers, checking every tensor first.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use super::experts::Experts;
@@ -202,6 +201,18 @@ impl<'a> Loader<'a> {
         })
     }
 
+    /// Where this layer has Q, K and V in one tensor: its role, its rows, and the first of them that is `role`'s.
+    fn within_qkv(&self, role: &str) -> Option<(&'static str, usize, usize)> {
+        let (role, fused) = role.strip_suffix("_bias").map_or((role, "qkv"), |role| (role, "qkv_bias"));
+        let place = ["q", "k", "v"].iter().position(|&each| each == role)?;
+        let Origin::Checkpoint(checkpoint) = self.source.origin else { return None };
+        let name = self.spec.tensors.get(fused)?.replace("{}", &self.layer.to_string());
+        let layer = self.spec.layers[self.layer];
+        let heads = [layer.heads, layer.kv_heads, if layer.k_eq_v { 0 } else { layer.kv_heads }];
+        let rows = |heads: &[usize]| heads.iter().sum::<usize>() * layer.head_dim;
+        checkpoint.contains(&name).then(|| (fused, rows(&heads), rows(&heads[..place])))
+    }
+
     fn tensor(&self, role: &str, shape: &[usize]) -> Result<Tensor> {
         match self.source.origin {
             Origin::Checkpoint(checkpoint) => {
@@ -211,8 +222,11 @@ impl<'a> Loader<'a> {
             }
             Origin::Random { dtype, seed } => {
                 let (&cols, outer) = shape.split_last().expect("every role has a dimension");
-                let mut hasher = DefaultHasher::new();
-                (seed, role, self.layer).hash(&mut hasher);
+                // FNV-1a, since the standard library's hash may change with the compiler.
+                let bytes = [seed, self.layer as u64].into_iter().flat_map(u64::to_le_bytes).chain(role.bytes());
+                let seed = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+                    (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+                });
                 // These keep activations near 1 from layer to layer, as in a trained model.
                 let bound = (3.0 / cols as f32).sqrt();
                 let values = match outer {
@@ -220,7 +234,7 @@ impl<'a> Loader<'a> {
                     [] => 0.4..0.9,
                     _ => -bound..bound,
                 };
-                Ok(Tensor::random(dtype, outer.iter().product(), cols, hasher.finish(), values))
+                Ok(Tensor::random(dtype, outer.iter().product(), cols, seed, values))
             }
         }
     }
@@ -231,9 +245,12 @@ impl<'a> Loader<'a> {
     }
 
     fn vector(&mut self, role: &str, len: usize) -> Result<Vec<f32>> {
-        let (tensor, mut values) = (self.tensor(role, &[len])?, vec![0.0; if self.planning { 1 } else { len }]);
+        let (stored, stored_len, first) = self.within_qkv(role).unwrap_or((role, len, 0));
+        let (tensor, mut values) = (self.tensor(stored, &[stored_len])?, vec![0.0]);
         if !self.planning {
+            values.resize(stored_len, 0.0);
             tensor.read(0, &mut values)?;
+            values = values[first..first + len].to_vec();
         }
         self.count(len * size_of::<f32>())?;
         Ok(values)
@@ -249,7 +266,8 @@ impl<'a> Loader<'a> {
     }
 
     fn linear(&mut self, role: &str, rows: usize, cols: usize) -> Result<Linear> {
-        let linear = self.pack(role, &self.tensor(role, &[rows, cols])?, 0, rows)?;
+        let (stored, stored_rows, first) = self.within_qkv(role).unwrap_or((role, rows, 0));
+        let linear = self.pack(role, &self.tensor(stored, &[stored_rows, cols])?, first, rows)?;
         let bias = format!("{role}_bias");
         Ok(Linear {
             bias: self.spec.tensors.contains_key(&bias).then(|| self.vector(&bias, rows)).transpose()?,

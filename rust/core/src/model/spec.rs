@@ -52,6 +52,7 @@ pub struct Spec {
     /// | `moe` | `router`, `router_scale`, `expert_scale`, `moe_norm`, `post_dense_norm`, `post_moe_norm`, `experts_down`, and `experts_gate_up` or both `experts_gate` and `experts_up` |
     ///
     /// A layer's matrix has a bias exactly when the map holds its role followed by `_bias`, such as `q_bias`.
+    /// A layer that has the tensor of `qkv` or `qkv_bias` takes those three from its rows, in that order.
     pub tensors: BTreeMap<String, String>,
 }
 

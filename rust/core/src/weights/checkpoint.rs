@@ -36,6 +36,15 @@ pub enum Fault {
     Malformed(String),
 }
 
+impl Fault {
+    fn in_file(self, path: &Path) -> Error {
+        match self {
+            Self::CutOff => Error::CutOff { path: path.into() },
+            Self::Malformed(fault) => Error::Malformed { path: path.into(), fault },
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Header {
     pub metadata: Vec<(String, Value)>,
@@ -46,6 +55,7 @@ pub struct Checkpoint {
     pub format: Format,
     /// A GGUF's keys, from its first part.
     pub metadata: Vec<(String, Value)>,
+    pub file_count: usize,
     first_path: PathBuf,
     tensors: BTreeMap<String, (Entry, Arc<WeightFile>)>,
 }
@@ -60,26 +70,42 @@ fn read_header(path: &Path) -> Result<(File, Format, Header)> {
         _ => io(error),
     })?;
     let (format, header) = match bytes.starts_with(gguf::MAGIC) {
-        true => (Format::Gguf, gguf::parse(&bytes)),
+        true => (Format::Gguf, gguf::parse(&bytes, bytes.len() as u64)),
         false => (Format::Safetensors, safetensors::parse(&bytes)),
     };
-    match header {
-        Ok(header) => Ok((file, format, header)),
-        Err(Fault::CutOff) => Err(Error::CutOff { path: path.into() }),
-        Err(Fault::Malformed(fault)) => Err(Error::Malformed { path: path.into(), fault }),
-    }
+    Ok((file, format, header.map_err(|fault| fault.in_file(path))?))
 }
 
 impl Checkpoint {
     /// Reads the headers of safetensors shards or of the parts of one GGUF.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        Self::of_parts(paths.iter().map(|path| {
+            let (file, format, header) = read_header(path)?;
+            Ok((WeightFile { path: path.clone(), file: Some(file) }, format, header))
+        }))
+    }
+
+    /// From the name and the first bytes of each part of a GGUF. It can be planned with, and its tensors not read.
+    pub fn of_headers(starts: &[(PathBuf, &[u8])]) -> Result<Self> {
+        Self::of_parts(starts.iter().map(|(path, start)| {
+            let header = match start.starts_with(gguf::MAGIC) {
+                true => gguf::parse(start, u64::MAX),
+                false => Err(Fault::Malformed("it is no GGUF".into())),
+            };
+            let header = header.map_err(|fault| fault.in_file(path))?;
+            Ok((WeightFile { path: path.clone(), file: None }, Format::Gguf, header))
+        }))
+    }
+
+    fn of_parts(parts: impl Iterator<Item = Result<(WeightFile, Format, Header)>>) -> Result<Self> {
         let mut opened: Option<Self> = None;
-        for path in paths {
-            let malformed = |fault| Err(Error::Malformed { path: path.clone(), fault });
-            let (file, format, Header { metadata, tensors }) = read_header(path)?;
-            let file = Arc::new(WeightFile { path: path.clone(), file });
+        for part in parts {
+            let (file, format, Header { metadata, tensors }) = part?;
+            let (first_path, file) = (file.path.clone(), Arc::new(file));
+            let malformed = |fault| Err(Fault::Malformed(fault).in_file(&file.path));
             let all =
-                opened.get_or_insert(Self { format, metadata, first_path: path.clone(), tensors: BTreeMap::new() });
+                opened.get_or_insert(Self { format, metadata, file_count: 0, first_path, tensors: BTreeMap::new() });
+            all.file_count += 1;
             if format != all.format {
                 return malformed(format!("its format is not that of {}", all.first_path.display()));
             }
@@ -90,6 +116,10 @@ impl Checkpoint {
             }
         }
         opened.ok_or_else(|| Error::Input("No weight files were given. Name at least one.".into()))
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&str, &Entry)> {

@@ -132,7 +132,8 @@ fn data_bytes(name: &str, entry: &Entry) -> Parsed<u64> {
     bytes.map(|bytes| bytes as u64).ok_or(Fault::CutOff)
 }
 
-pub(super) fn parse(file: &[u8]) -> Parsed<Header> {
+/// `file` may be only the start of a file of `file_bytes`.
+pub(super) fn parse(file: &[u8], file_bytes: u64) -> Parsed<Header> {
     let mut reader = Reader { rest: &file[MAGIC.len()..], items_left: MAX_ITEMS, text_bytes: 0 };
     match reader.u32()? {
         2 | 3 => {}
@@ -153,7 +154,7 @@ pub(super) fn parse(file: &[u8]) -> Parsed<Header> {
     let data_start = ((file.len() - reader.rest.len()) as u64).next_multiple_of(alignment);
     for (name, entry) in &mut tensors {
         entry.offset = entry.offset.saturating_add(data_start);
-        if entry.offset.saturating_add(data_bytes(name, entry)?) > file.len() as u64 {
+        if entry.offset.saturating_add(data_bytes(name, entry)?) > file_bytes {
             return Err(Fault::CutOff);
         }
     }

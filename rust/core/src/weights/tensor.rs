@@ -13,19 +13,24 @@ use crate::error::{Error, Result};
 #[derive(Debug)]
 pub(super) struct WeightFile {
     pub path: PathBuf,
-    pub file: File,
+    /// None if only its header is here.
+    pub file: Option<File>,
 }
 
 impl WeightFile {
+    fn file(&self) -> io::Result<&File> {
+        self.file.as_ref().ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
     #[cfg(unix)]
     fn read_at(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::read_exact_at(&self.file, out, offset)
+        std::os::unix::fs::FileExt::read_exact_at(self.file()?, out, offset)
     }
 
     #[cfg(windows)]
     fn read_at(&self, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
         while !out.is_empty() {
-            match std::os::windows::fs::FileExt::seek_read(&self.file, out, offset)? {
+            match std::os::windows::fs::FileExt::seek_read(self.file()?, out, offset)? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => (offset, out) = (offset + count as u64, &mut out[count..]),
             }

@@ -1,0 +1,67 @@
+"""The requests of `bench`, `profile` and `gemma` so far: each line of the journal has one, with its run's state."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from infer_prof.experiments.journal import JournalFile
+from infer_prof.experiments.plan import Plan
+from infer_prof.experiments.tally import Tally
+from infer_prof.files import expanded
+from infer_prof.reports import privacy
+from infer_prof.reports.schema import ReportData
+from infer_prof.runtimes.protocol import Facts, Sample
+
+_LISTS = ("warmups", "repeats", "instrumented")
+_STATE = ("group", "load_s", "is_cold", "facts", "peak_memory_bytes")
+
+
+@dataclass
+class _Line:
+    run: int
+    list: Literal["warmups", "repeats", "instrumented"]
+    sample: Sample
+    group: int | None
+    load_s: float | None
+    is_cold: bool
+    facts: Facts | None
+    peak_memory_bytes: int | None
+
+
+_ADAPTER = TypeAdapter(_Line)
+
+
+def _identity(data: ReportData, plan: Plan) -> dict[str, Any]:
+    """Times from another machine, build or file must not be pooled with these."""
+    machine, software, files = data["machine"], data["software"], []
+    with suppress(OSError, ValueError):
+        if plan.setup.model and (path := expanded(plan.setup.model)).exists():
+            found = [*path.glob("*.safetensors"), *path.glob("config.json")] if path.is_dir() else [path]
+            files = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(found)]
+    own = {"cpu": machine["cpu"], "isa": machine["isa"], "build": [software["version"], software["commit"]]}
+    return privacy.scrub({**data["settings"], **own, "model files": files})
+
+
+class RequestJournal(JournalFile):
+    def __init__(self, data: ReportData, plan: Plan) -> None:
+        super().__init__(data["kind"], _identity(data, plan), data["created"], plan.journal, plan.resume)
+
+    def add(self, run: int, tally: Tally, samples: list[Sample]) -> None:
+        """Saves the last of `samples`, which is one of the tally's lists."""
+        name = next(name for name in _LISTS if getattr(tally, name) is samples)
+        state = {key: getattr(tally, key) for key in _STATE} | {
+            "facts": tally.facts and privacy.scrub(vars(tally.facts))
+        }
+        self.append({"run": run, "list": name, "sample": vars(samples[-1]), **state})
+
+    def restore(self, tallies: list[Tally]) -> int:
+        """Returns the number of timed requests that it has put back."""
+        for saved in self.lines:
+            with suppress(ValueError, IndexError):  # A torn or damaged request is made again.
+                line = _ADAPTER.validate_python(saved)
+                getattr(tallies[line.run], line.list).append(line.sample)
+                for key in _STATE:
+                    setattr(tallies[line.run], key, getattr(line, key))
+        return sum(len(tally.repeats) + len(tally.instrumented) for tally in tallies)

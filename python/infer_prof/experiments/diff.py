@@ -25,7 +25,7 @@ _MODEL_KEYS = ("name", "architecture", "random_weights", "hidden_size", "vocab_s
 # These say that the figures of a report are in doubt.
 _DOUBTS = ("noisy", "drift", "busy_machine", "oversubscribed", "page_faults", "swapping", "interrupted")
 # A part's time also depends on where its buffers lie, and on what ran before it.
-_PART_NOISE = 0.10
+_PART_NOISE, _PART_UNREST = 0.10, 0.3
 _RESOLUTION = 0.15
 _MEMORY_TOLERANCE = 0.05
 _LAYERS_TO_OUTVOTE = 3
@@ -63,8 +63,9 @@ def _compare(data: ReportData, before: ReportData, after: ReportData) -> None:
     data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
     matches = _matches(before["runs"], after["runs"])
     pairs = [_pair(before, after, *match) for match in matches]
-    for pair in pairs:
-        diff_noise.add(pair, before, after, is_noise_given=data["settings"]["noise"] is not None)
+    is_given = data["settings"]["noise"] is not None
+    unrest = max((diff_noise.add(pair, before, after, is_noise_given=is_given) for pair in pairs), default=0.0)
+    data["diff"]["noise"] += 0.0 if is_given else _PART_UNREST * unrest
     matched = {old_run for old_run, _ in matches}
     failed = {_identity(run) for run in after["runs"] if run["status"] == "failed"}
     broken = [

@@ -1,23 +1,42 @@
 """What two reports tell of the noise between their processes, and of how their machine drifted."""
 
 import math
+import statistics
 
 from infer_prof import defaults
 from infer_prof.reports import floors, stats
 from infer_prof.reports.schema import Ceilings, Pair, ReportData
 
 
-def add(pair: Pair, before: ReportData, after: ReportData, *, is_noise_given: bool) -> None:
+def add(pair: Pair, before: ReportData, after: ReportData, *, is_noise_given: bool) -> float:
+    """Writes each metric's noise and drifts. Returns the machine's own share of that noise."""
     old = floors.ceilings_for(before["machine"], before["runs"][pair["old_run"]])
     new = floors.ceilings_for(after["machine"], after["runs"][pair["new_run"]])
     # Between two machines or thread counts, other ceilings are the change itself.
     is_alike = old and new and old["threads"] == new["threads"] and before["machine"]["cpu"] == after["machine"]["cpu"]
-    for change in (change for change in pair["changes"] if change["scope"] == "metric"):
+    unrest = _unrest(old, new) if old and new and is_alike else 0.0
+    for change in pair["changes"]:
+        if change["scope"] != "metric":
+            continue
         if not is_noise_given:
-            change["noise"] = stats.process_noise(change["new_samples"], change["old_samples"], defaults.LOAD_NOISE)
+            own = stats.process_noise(change["new_samples"], change["old_samples"], defaults.LOAD_NOISE)
+            change["noise"] = math.hypot(own, unrest)
         if old and new and is_alike:
             rates = zip(_rates(old, change["name"]), _rates(new, change["name"]), strict=True)
             change["drifts"] = [math.log(old_rate / new_rate) for old_rate, new_rate in rates]
+    return unrest
+
+
+def _unrest(old: Ceilings, new: Ceilings) -> float:
+    """How far the same probe differs between the two processes: on a quiet machine, hardly at all."""
+
+    def means(ceilings: Ceilings) -> dict[object, float]:
+        reads = {read["working_set_bytes"]: read["samples"] for read in ceilings["read"][:-1]}
+        probes = {**ceilings["peak"], "memory": ceilings["read"][-1]["samples"]}
+        return {key: statistics.fmean(samples) for key, samples in (*reads.items(), *probes.items())}
+
+    ours, theirs = means(old), means(new)
+    return math.sqrt(statistics.fmean(math.log(ours[key] / theirs[key]) ** 2 for key in ours if key in theirs))
 
 
 def _rates(ceilings: Ceilings, metric: str) -> list[float]:

@@ -10,7 +10,7 @@ RECIPES = ("q8_0", "q4_k_m")
 """The most exact first. Q4_0 is hardly smaller than Q4_K_M, and loses several times as much."""
 _BLOCK_VALUES, _K_BLOCK_VALUES = 32, 256
 # Integer kernels also apply scales, so they reach less of their peak than float kernels do of theirs.
-_REACH = {"int8": 0.9, "int6": 0.65}
+_REACH = {"int8": 0.77, "int6": 0.6}
 
 
 def _stored_bytes(span: Span) -> int:

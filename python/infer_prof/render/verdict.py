@@ -49,4 +49,4 @@ def section(data: ReportData) -> Iterator[RenderableType]:
             rows.append(("Overhead", "\n".join(_overhead(name, phase) for name, phase in phases.items())))
         yield widgets.facts(rows)
     if timed and data["model"] and data["model"]["random_weights"]:
-        yield widgets.note("The weights are random. They cost the time that real ones do.", "yellow")
+        yield widgets.note("The weights are random. They cost about the time that real ones do.", "yellow")

@@ -140,14 +140,12 @@ class TorchRuntime(Runtime[TorchOptions]):
             return self._generator.sample(ids, request.instrumented)
         with self._sampler.sampling() as figures:
             sample = self._generator.sample(ids, request.instrumented)
-        sample.figures |= figures
         if not figures:
             sample.warnings["no_nvml"] = "NVML gave no GPU figures. Install nvidia-ml-py and NVIDIA's driver."
         elif sample.arrivals_s[-1] < nvml.WINDOW_S:
-            sample.warnings["nvml_window"] = (
-                "A request is shorter than the second that NVML averages over, so GPU utilisation and power include "
-                "idle time. Raise -n."
-            )
+            cause = "A request is shorter than the second that NVML averages over. Raise -n."
+            sample.missing |= dict.fromkeys(figures, cause)
+        sample.figures |= figures
         return sample
 
     def answer(self, text: str, new_tokens: int) -> Answer:

@@ -28,15 +28,15 @@ def add(pair: Pair, before: ReportData, after: ReportData, *, is_noise_given: bo
 
 
 def _unrest(old: Ceilings, new: Ceilings) -> float:
-    """How far the same probe differs between the two processes: on a quiet machine, hardly at all."""
+    """How far the same probe differs between the two processes, but for the two that count as drift."""
 
     def means(ceilings: Ceilings) -> dict[object, float]:
-        reads = {read["working_set_bytes"]: read["samples"] for read in ceilings["read"][:-1]}
-        probes = {**ceilings["peak"], "memory": ceilings["read"][-1]["samples"]}
-        return {key: statistics.fmean(samples) for key, samples in (*reads.items(), *probes.items())}
+        reads = ((read["working_set_bytes"], read["samples"]) for read in ceilings["read"][:-1])
+        return {key: statistics.fmean(samples) for key, samples in (*reads, *ceilings["peak"].items()) if key != "f32"}
 
     ours, theirs = means(old), means(new)
-    return math.sqrt(statistics.fmean(math.log(ours[key] / theirs[key]) ** 2 for key in ours if key in theirs))
+    squares = [math.log(ours[key] / theirs[key]) ** 2 for key in ours if key in theirs]
+    return math.sqrt(statistics.fmean(squares or [0.0]))
 
 
 def _rates(ceilings: Ceilings, metric: str) -> list[float]:

@@ -60,16 +60,19 @@ fn encode(bits: usize, steps: [u32; STEPS]) -> [u32; 6] {
     words
 }
 
+/// For a run of 32 codes and a step in it: a word, and a shift within it.
+type Place = fn(usize, usize) -> (usize, usize);
+
 /// Where ggml keeps the fields of a block of one type.
 #[derive(Clone, Copy)]
 struct Ggml {
     bits: usize,
     /// The bytes of scales, as their start and length, in the order in which they come first in the dense block.
     header: &'static [(usize, usize)],
-    /// For a run of 32 codes and a step in it: the word with its low nibbles, and their shift.
-    low: fn(usize, usize) -> (usize, usize),
-    /// The same for its high bits, unless they lie in one word after the header, code by code.
-    high: Option<fn(usize, usize) -> (usize, usize)>,
+    /// Of a step's low nibbles.
+    low: Place,
+    /// Of its high bits, unless they lie in one word after the header, code by code.
+    high: Option<Place>,
 }
 
 const Q5_0: Ggml = Ggml { bits: 5, header: &[(0, 2)], low: |_, step| (6 + step % 4 * 4, step / 4 * 4), high: None };

@@ -205,8 +205,8 @@ impl<'a> Work<'a> {
             match self.whole.tokens {
                 ..=STREAMED_TOKENS => packed::multiply(s, self),
                 _ if S::WIDENS_IN_TILES => self.opened_pairs::<S, FloatTile<Bf16>>(s),
-                ..=packed::UNPACKED_IN_TILES => packed::multiply(s, self),
-                ..=FEW_TOKENS => self.widened_pairs::<S, FloatTile<F32>>(s),
+                tokens if tokens <= packed::UNPACKED_IN_TILES => packed::multiply(s, self),
+                tokens if tokens <= FEW_TOKENS => self.widened_pairs::<S, FloatTile<F32>>(s),
                 _ => self.widened_pairs::<S, FloatTile<F32, false>>(s),
             }
         }

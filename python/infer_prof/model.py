@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof import _core, host, kv_policy, ngram
+from infer_prof.context import require_context
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import WEIGHT_RECIPES, Source, Spec, TransformersSource, describe, resolve
-from infer_prof.models.context import require_context
 from infer_prof.options import unknown, whole
 from infer_prof.reports.schema import ModelInfo
 

@@ -17,13 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof import host, options
+from infer_prof.context import require_context
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import plan, record
 from infer_prof.experiments.check_errors import logit_errors, token_errors
 from infer_prof.experiments.check_text import TEXT
 from infer_prof.model import MAX_SEED, MAX_THREADS, Model, load
 from infer_prof.models import Source, describe, resolve
-from infer_prof.models.context import require_context
 from infer_prof.reports import Report
 from infer_prof.reports.schema import CheckStage, ReportData
 

@@ -11,6 +11,7 @@ import numpy as np
 from typing_extensions import Unpack
 
 from infer_prof import defaults
+from infer_prof.context import require_context
 from infer_prof.errors import InferProfError
 from infer_prof.experiments import ceilings, plan, record, timing
 from infer_prof.experiments.harness import Harness, Question
@@ -18,7 +19,6 @@ from infer_prof.experiments.request_journal import RequestJournal
 from infer_prof.kv_policy import Policy
 from infer_prof.model import Model, load
 from infer_prof.models import E2B, resolve
-from infer_prof.models.context import require_context
 from infer_prof.models.hub import HubError
 from infer_prof.models.tokenizer import NoTokenizerError
 from infer_prof.reports import Report, privacy

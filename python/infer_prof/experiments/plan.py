@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, cast
 
 from infer_prof import defaults, host, options
+from infer_prof.context import positions
 from infer_prof.errors import InferProfError
 from infer_prof.experiments.journal import path_of
 from infer_prof.model import MAX_THREADS, Model
 from infer_prof.models import WEIGHT_RECIPES, Source, describe, resolve
-from infer_prof.models.context import positions
 from infer_prof.reports import privacy
 from infer_prof.reports.schema import ModelInfo
 from infer_prof.runtimes import registry

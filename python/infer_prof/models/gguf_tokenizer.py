@@ -76,10 +76,9 @@ def build(keys: Settings, bos: int | None, vocab_size: int) -> Tokenizer:
             f"The tokenizer in {keys.origin} (model {kind!r}, pre-tokenizer {split_name!r}) is not one that infer-prof "
             f"implements. {NO_TEXT}."
         )
-    if kind == "llama":  # Ollama's Gemma 3 files list tokens that have no row, and so can't be fed.
-        lists = [key for key in ("tokens", "scores", "token_type") if keys.has(key)]
-        keys = keys.replacing({key: keys.array(key, object)[:vocab_size] for key in lists})
     tokens = keys.array("tokens", str)
+    if kind == "llama":  # A token that has neither a score nor a row can be neither made nor fed.
+        tokens = tokens[: max(len(keys.array("scores", float)), vocab_size)]
     vocab = {token: index for index, token in enumerate(tokens)}
     if kind == "gpt2":
         definition = _byte_level(vocab, _listed_merges(keys, vocab), SPLITS[split_name])

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from infer_prof import host
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import GgufSource, resolve
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, Request, Runtime, Sample, Setup, Stopwatch, Unavailable, Workload
@@ -45,6 +45,13 @@ class LlamaCppOptions:
             raise InferProfError(f"llama.cpp needs flash attention for kv_type={self.kv_type}. Leave out flash_attn.")
 
 
+def _has_towers(source: GgufSource) -> bool:
+    try:
+        return source.has_towers
+    except ModelError:  # Whether a file that we can't read is sound is for llama.cpp to say.
+        return False
+
+
 class LlamaCppRuntime(Runtime[LlamaCppOptions]):
     name = "llama.cpp"
     options_type = LlamaCppOptions
@@ -67,7 +74,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
             raise Unavailable("llama.cpp needs a GGUF file. Name one, as in -r llama.cpp:model=FILE.gguf.")
         if options.model is None and setup.random_weights:
             require_stored_weights(self.name, setup, None)
-        if source.has_towers:
+        if _has_towers(source):
             raise Unavailable(
                 f"{source.name} has vision or audio weights beside the text model's, as Ollama's own files do, and "
                 "llama.cpp loads no such file. Use -r ollama, or another file: -r llama.cpp:model=OWNER/REPO:Q4_K_M."

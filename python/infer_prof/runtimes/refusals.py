@@ -1,6 +1,6 @@
 """Refusals that several runtimes share."""
 
-from infer_prof.models.context import require_context
+from infer_prof.context import require_context
 from infer_prof.runtimes.protocol import Setup, Unavailable, Workload
 
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from infer_prof.context import ContextError
 from infer_prof.errors import InferProfError, UnsupportedModelError
-from infer_prof.models.context import ContextError
 from infer_prof.runtimes.memory import RESIDENT, PeakMemory
 from infer_prof.runtimes.protocol import (
     Answer,

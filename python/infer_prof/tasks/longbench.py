@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from infer_prof.context import positions
 from infer_prof.errors import InferProfError
-from infer_prof.models.context import positions
 from infer_prof.options import unknown, whole
 from infer_prof.tasks import data
 from infer_prof.tasks.longbench_files import Record, read_prompt, read_records

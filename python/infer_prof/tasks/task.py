@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from infer_prof.models.context import require_context
+from infer_prof.context import require_context
 from infer_prof.options import whole
 from infer_prof.tasks.prompter import Prompter
 from infer_prof.tasks.sample import Sample

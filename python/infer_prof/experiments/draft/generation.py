@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass
 
 from infer_prof import _core
+from infer_prof.context import require_context
 from infer_prof.experiments import record
 from infer_prof.experiments.draft.prompts import PROMPTS, Prompt
 from infer_prof.experiments.draft.race import race
 from infer_prof.model import Model
-from infer_prof.models.context import require_context
 from infer_prof.reports.draft_schema import DraftPrompt
 from infer_prof.reports.schema import ReportData
 from infer_prof.runtimes.prompts import token_ids

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from infer_prof.context import require_context
 from infer_prof.experiments import record
 from infer_prof.masking import Automaton
 from infer_prof.masking.automaton import check_regex, matches
@@ -12,7 +13,6 @@ from infer_prof.masking.schema import Schema
 from infer_prof.model import MAX_SEED, Model
 from infer_prof.models import Source
 from infer_prof.models.chat import render_chat
-from infer_prof.models.context import require_context
 from infer_prof.reports.mask_schema import MaskOutput
 
 Rule = Literal["budget", "prefix"]

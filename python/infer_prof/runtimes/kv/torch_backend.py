@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from infer_prof import options
+from infer_prof.context import require_context
 from infer_prof.errors import InferProfError
 from infer_prof.kv_policy import Policy
 from infer_prof.models import describe
-from infer_prof.models.context import require_context
 from infer_prof.runtimes.kv import torch_cache, torch_memory
 from infer_prof.runtimes.kv.metered import MeteredCache, MeteredContext
 from infer_prof.runtimes.kv.protocol import Backend, Context, Entries, Logits

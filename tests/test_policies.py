@@ -179,7 +179,8 @@ def test_generating_is_greedy_stops_and_leaves_the_snapshot(under, runtime):
 @both
 def test_bad_feeds_are_refused(under, runtime):
     held = under(runtime, "llama", "window")
-    for ids, words in (([], "empty"), ([512], "511"), ([1] * 1900, "context (of|holds) 2048")):
+    too_long = "context of 2048" if runtime == "native" else "context holds 2048"
+    for ids, words in (([], "empty"), ([512], "511"), ([1] * 1900, too_long)):
         with pytest.raises(InferProfError, match=words):
             held.feed(ids)
     assert held.position == len(CONTEXT)

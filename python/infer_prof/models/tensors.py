@@ -103,7 +103,8 @@ def with_gguf_names(spec: Spec, present: Collection[str]) -> Spec:
     if spec.moe and "blk.0.ffn_gate_inp.per_expert_scale" in present:
         names["expert_scale"] = "blk.{}.ffn_gate_inp.per_expert_scale"
     # No key of a GGUF says which biases there are.
-    biases = tuple(role for role in LAYER_MATRICES if _bias_of(names[role]).format(0) in unfused(present))
+    separate = unfused(present)
+    biases = tuple(role for role in LAYER_MATRICES if _bias_of(names[role]).format(0) in separate)
     for role, ending in (("qkv", "weight"), ("qkv_bias", "bias")):
         if any(name.endswith(f".attn_qkv.{ending}") for name in present):
             names[role] = f"blk.{{}}.attn_qkv.{ending}"

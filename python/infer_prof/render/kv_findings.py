@@ -17,7 +17,7 @@ _GUESSES = "none does no better than guessing, so it says nothing about compress
 
 
 def section(data: ReportData) -> Iterator[RenderableType]:
-    kv = data["kv"]
+    kv, guessing = data["kv"], guessing_tasks(data)
     yield widgets.heading("Findings", f"the smallest cache that loses at most {100 * kv['max_loss']:g}% of quality")
     for choice in kv["choices"]:
         every = (
@@ -26,7 +26,7 @@ def section(data: ReportData) -> Iterator[RenderableType]:
             else f"the {choice['tasks']} tasks that can tell, together"
         )
         scope = f"On {choice['task'] or every}"
-        verdict = _GUESSES if choice["task"] in guessing_tasks(data) else _verdict(choice, kv["max_loss"])
+        verdict = _GUESSES if choice["task"] in guessing else _verdict(choice, kv["max_loss"])
         yield widgets.note(f"{scope}: {verdict}", "bold" * (choice is kv["choices"][0]))
     yield from (widgets.note(caution, "yellow") for caution in _cautions(kv))
 

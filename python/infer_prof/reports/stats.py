@@ -53,17 +53,23 @@ def t_critical(freedom: int, confidence: float = CONFIDENCE) -> float:
     return math.sqrt(freedom) * math.tan(high)
 
 
+def _margin(sides: Sequence[tuple[float, int]], extra_std: float, confidence: float, most_freedom: float) -> float:
+    """Half of Welch's interval, from each side's variance and degrees of freedom. Its own are rounded down."""
+    variance = extra_std**2 + sum(part for part, _ in sides)
+    if not variance:
+        return 0.0
+    doubt = sum((part / variance) ** 2 / freedom for part, freedom in sides)
+    freedom = int(1 / max(doubt, 1 / most_freedom) + 1e-9)
+    return t_critical(max(freedom, 1), confidence) * math.sqrt(variance)
+
+
 def difference(new: Sequence[float], old: Sequence[float], extra_std: float = 0.0) -> Estimate:
-    """mean(new) − mean(old), with Welch's interval and a known further spread. Its freedom is rounded down."""
+    """mean(new) − mean(old), with Welch's interval and a known further spread."""
     value = statistics.fmean(new) - statistics.fmean(old)
     if min(len(new), len(old)) < 2:
         return {"value": value, "low": None, "high": None}
-    new_var, old_var = statistics.variance(new) / len(new), statistics.variance(old) / len(old)
-    variance, margin = new_var + old_var + extra_std**2, 0.0
-    if variance:
-        doubt = (new_var / variance) ** 2 / (len(new) - 1) + (old_var / variance) ** 2 / (len(old) - 1)
-        freedom = 1 / (max(doubt, 1 / _MANY_FREEDOMS) if extra_std else doubt)
-        margin = t_critical(max(int(freedom + 1e-9), 1)) * math.sqrt(variance)
+    sides = [(statistics.variance(samples) / len(samples), len(samples) - 1) for samples in (new, old)]
+    margin = _margin(sides, extra_std, CONFIDENCE, _MANY_FREEDOMS if extra_std else math.inf)
     return {"value": value, "low": value - margin, "high": value + margin}
 
 
@@ -117,11 +123,7 @@ def trimmed_difference(
             ((freedom * own + _USUAL_FREEDOM * usual) / (freedom + _USUAL_FREEDOM), freedom + _USUAL_FREEDOM)
             for (own, freedom), usual in zip(sides, usual_variances, strict=True)
         ]
-    variance, margin = extra_std**2 + sum(variance for variance, _ in sides), 0.0
-    if variance:
-        doubt = sum((part / variance) ** 2 / freedom for part, freedom in sides)
-        freedom = int(1 / max(doubt, 1 / _MANY_FREEDOMS) + 1e-9)
-        margin = t_critical(max(freedom, 1), confidence) * math.sqrt(variance)
+    margin = _margin(sides, extra_std, confidence, _MANY_FREEDOMS)
     return {"value": value, "low": value - margin, "high": value + margin}
 
 

@@ -238,6 +238,7 @@ def test_a_tag_that_picks_no_single_file(argument, message, hub, gguf_repo):
         ("Q4_K_M", ["x-Q4_K_M-imat.gguf", "x-Q4_K_S-imat.gguf"]),
         ("Q4_0", ["gemma-4-E2B_q4_0-it.gguf", "a-IQ4_0.gguf", "a-Q4_0_4_4.gguf"]),
         ("Q2_K", ["a-Q2_K.gguf", "b-Q2_K.gguf"]),
+        ("F16", ["x-F16.gguf", "MMPROJ-x-F16.gguf"]),
     ],
 )
 def test_a_tag_picks_the_model_whatever_else_is_cached(tag, names, hub):

@@ -188,6 +188,7 @@ def test_the_default_model_is_random_unless_its_weights_are_here(tiny_gemma4, tm
     monkeypatch.setattr("infer_prof.experiments.gemma.E2B", str(tiny_gemma4 if has_weights else tmp_path))
     report = infer_prof.gemma(**SMALL)
     assert (report.model["random_weights"], report.data["prediction"]["top"] is None) == (not has_weights,) * 2
+    assert ("random tokens:" in prose(report)) == (not has_weights)
     if not has_weights:
         with pytest.raises(InferProfError, match="has no weights"):
             infer_prof.gemma(tmp_path)

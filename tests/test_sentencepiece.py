@@ -89,3 +89,13 @@ def test_a_damaged_file_and_a_missing_library(tmp_path, monkeypatch):
 def test_a_huge_token_is_refused_before_its_cuts_are_searched():
     with pytest.raises(ModelError, match="far larger than any real one"):
         bpe.scored_merges(["a" * 10**6], [0.0], "m.gguf")
+
+
+def test_a_model_that_leaves_spaces_unmarked_is_refused(tmp_path):
+    train(tmp_path)
+    path = tmp_path / "tokenizer.model"
+    model = require("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(path.read_bytes())
+    model.normalizer_spec.escape_whitespaces = False
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="does not write spaces as"):
+        _ = resolve(tmp_path).tokenizer

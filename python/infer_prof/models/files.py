@@ -11,7 +11,7 @@ from infer_prof.models.damage import why_absent
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 # Vision projectors, drafters and importance matrices are GGUFs too, and are named after the model that they serve.
-_SIDECAR = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
+_SIDECAR = re.compile("mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-", re.IGNORECASE)
 
 
 class Files(Protocol):

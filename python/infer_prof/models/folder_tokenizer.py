@@ -64,6 +64,8 @@ def _from_sentencepiece(path: Path, config: Settings) -> tuple[Backend, int | No
         raise NoTokenizerError(
             f"{path} is neither BPE nor unigram, or ends its words with a space. {NO_TEXT}, or add a tokenizer.json."
         )
+    if not rules.escape_whitespaces:
+        raise NoTokenizerError(f"{path} does not write spaces as ▁. {NO_TEXT}, or add a tokenizer.json.")
     tokens, scores = [piece.piece for piece in model.pieces], [piece.score for piece in model.pieces]
     if not 0 <= trainer.unk_id < len(tokens):
         raise ValueError("it has no token for unknown text")

@@ -40,7 +40,7 @@ def page(data: ReportData) -> Iterator[RenderableType]:
     if "parts" in data:
         yield from _parts(data)
     if "prediction" in data:
-        yield from _prediction(data["prediction"], _shown_prompt(data))
+        yield from _prediction(data, data["prediction"])
     yield from _others(data, data["ollama"])
     yield from verdict.section(data)
     yield from findings.section(data)
@@ -85,7 +85,7 @@ def _shown_prompt(data: ReportData) -> str:
     return str(settings["prompt"] or f"[your prompt, {counted(settings['prompt_characters'], 'character')}]")
 
 
-def _prediction(prediction: Prediction, prompt: str) -> Iterator[RenderableType]:
+def _prediction(data: ReportData, prediction: Prediction) -> Iterator[RenderableType]:
     yield widgets.heading("Prediction")
     if prediction["top"] is None:
         yield widgets.note(f"None. {prediction['reason']}", "yellow")
@@ -94,9 +94,11 @@ def _prediction(prediction: Prediction, prompt: str) -> Iterator[RenderableType]
         for candidate in prediction["top"]:
             share = candidate["probability"]
             table.add_row(_quoted(candidate["token"]), str(candidate["id"]), percent(share), widgets.bar(share, 30))
-        yield _continued(prediction["prompt"] or prompt, prediction["continuation"] or "")
+        yield _continued(prediction["prompt"] or _shown_prompt(data), prediction["continuation"] or "")
         yield table
-    tokens = counted(prediction["prompt_tokens"], "token")
+    # A prompt that the report keeps and the prediction lacks had no tokenizer.
+    is_stand_in = data["settings"]["prompt"] and not prediction["prompt"]
+    tokens = counted(prediction["prompt_tokens"], "random token" if is_stand_in else "token")
     yield Text(
         f"One pass over {tokens}: {duration(prediction['latency_s'])} · {number(prediction['queries_s'])} queries/s · "
         f"{duration(prediction['layer_mean_s'])} a layer"

@@ -27,6 +27,7 @@ import xgrammar
 from infer_prof.commands.mask.automata import SCHEMA
 from infer_prof.commands.mask.generation import Constraint
 from infer_prof.engine.masking import tokens
+from infer_prof.engine.masking.schema import document_of
 
 TEMPERATURE = 0.8
 COMPILES = 3
@@ -40,7 +41,7 @@ class Ours:
         self.vocabulary = tokens.read(tokens.origin_of(tokenizer), vocab_size, (stop,))
 
     def compile(self, schema):
-        self.fsm = infer_prof.Automaton._over(Constraint.of_schema(schema).regex, self.vocabulary)
+        self.fsm = infer_prof.Automaton._of_schema(document_of(schema), self.vocabulary)
 
     def start(self, budget):
         self.state, self.remaining = np.zeros(1, np.int64), np.array([budget])

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-TARGETS = ("gguf", "blocks", "config", "strings", "streams", "reports")
+TARGETS = ("gguf", "blocks", "config", "strings", "streams", "reports", "schemas")
 ROOT = Path(__file__).parents[1]
 
 sys.path += [str(ROOT / "tests"), str(ROOT / "benches")]

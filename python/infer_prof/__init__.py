@@ -17,7 +17,7 @@ from infer_prof.commands.registry import COMMANDS as _COMMANDS
 from infer_prof.commands.report import report as report
 from infer_prof.commands.tune import tune as tune
 from infer_prof.commands.verify import verify as verify
-from infer_prof.errors import InferProfError, ModelError, UnsupportedModelError
+from infer_prof.errors import BudgetWarning, InferProfError, ModelError, UnsupportedModelError
 
 if TYPE_CHECKING:
     from infer_prof.commands.result import Interrupted, Report
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # MaskLogitsProcessor is public too, but needs torch, which `import *` and `help` must not.
 __all__ = ["Automaton", "Interrupted", "Model", "Report", "Scenario", "Session", "load", "ngram_draft"]
-__all__ += ["InferProfError", "ModelError", "UnsupportedModelError", *_COMMANDS]
+__all__ += ["BudgetWarning", "InferProfError", "ModelError", "UnsupportedModelError", *_COMMANDS]
 
 _HOMES = {
     **dict.fromkeys(("Model", "Session", "load"), "engine.model"),

@@ -266,6 +266,9 @@ class Decoder:
     def complete(self) -> bool | None:
         """Whether the mask's automaton is at a goal. None without a mask."""
     @property
+    def budget_overrides(self) -> int:
+        """The tokens so far at which the mask's budget ruled out the likeliest valid one."""
+    @property
     def draft_counts(self) -> DraftCounts: ...
     def logits(self) -> _Floats:
         """The logits [batch, vocab] that the last tokens were picked from. It computes any that a step skipped."""
@@ -275,8 +278,13 @@ class Decoder:
     def kv_bytes(self) -> int: ...
 
 @final
+class Vocabulary:
+    def __new__(cls, pieces: Sequence[bytes]) -> Vocabulary:
+        """`pieces[id]` is what the id decodes to, or empty for one that is never allowed."""
+
+@final
 class Automaton:
-    """A token automaton with each state's distance to a goal. The start is 0, and no state has two edges on a token.
+    """A deterministic token automaton. The start is 0. One from a regex or a schema numbers states as they are met.
 
     Batch arguments are C-contiguous. An id among `stop_ids` is allowed exactly at a goal, unless the automaton has an
     edge on it, which makes it an ordinary token. `remaining` includes the token being chosen. A row that can't reach
@@ -286,23 +294,21 @@ class Automaton:
     def __new__(cls, transitions: _Ints, goals: Sequence[int], vocab_size: int) -> Automaton:
         """`transitions` is [n, 3] of (state, token, next)."""
     @staticmethod
-    def from_regex(regex: str, tokens: Sequence[bytes], vocab_size: int) -> Automaton:
-        """`tokens[id]` is what the id decodes to, or empty for one that is never allowed. The whole output matches."""
+    def from_regex(regex: str, vocabulary: Vocabulary) -> Automaton:
+        """The whole output matches."""
+    @staticmethod
+    def from_schema(schema: object, vocabulary: Vocabulary, may_lead: bool) -> Automaton:
+        """`schema` is what `json.loads` gives. With `may_lead`, a space may come before the value."""
     @property
     def vocab_size(self) -> int: ...
     @property
-    def states(self) -> int: ...
-    @property
-    def edges(self) -> int:
-        """Those from which a goal can be reached. The others are dropped."""
-    @property
     def bytes(self) -> int:
-        """Without the cache of masks."""
-    @property
-    def cache_bytes(self) -> int: ...
+        """So far, without the cache of masks and what it shares with others of its vocabulary."""
     def clear_cache(self) -> None: ...
-    def distances(self) -> _Ints:
-        """[states]: the fewest tokens to a goal, or -1."""
+    def survey(self, most_steps: int) -> tuple[_Ints, int]:
+        """Visits every state. Each one's fewest tokens to a goal or -1, and the edges from which one can be reached."""
+    def min_budget(self) -> int | None: ...
+    def reaches(self, states: _Ints, remaining: _Ints) -> list[bool]: ...
     def check_budget(self, budget: int) -> None:
         """Raises, naming the smallest budget, if the start is further from a goal."""
     def apply(self, logits: _Floats, states: _Ints, remaining: _Ints, stop_ids: Sequence[int]) -> None:

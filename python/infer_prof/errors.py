@@ -11,3 +11,7 @@ class ModelError(InferProfError):
 
 class UnsupportedModelError(ModelError):
     """A sound model whose architecture or weight type the native engine does not implement."""
+
+
+class BudgetWarning(UserWarning):
+    """A mask's budget ruled out the model's choice, so the output is valid but may not be what the model meant."""

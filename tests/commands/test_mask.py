@@ -71,7 +71,7 @@ def test_the_floor_leaves_out_lines_with_nothing_forbidden():
 
 
 def test_the_dense_automaton_is_dense_and_its_rows_advance():
-    fsm = Automaton._over(automata.DENSE_REGEX, automata.vocabulary(8000, 0))
+    fsm = Automaton._of_regex(automata.DENSE_REGEX, automata.vocabulary(8000, 0))
     walk = cell.Walk.through(fsm, 50, 0)
     assert (fsm.distances >= 0).sum() == 100 and len(set(walk.states)) > 90
     assert statistics.median(len(allowed(fsm, *place)) for place in zip(*walk[:2], strict=True)) > 0.8 * 8000

@@ -1,23 +1,21 @@
-"""Automata from regexes: tokens' bytes against the tokenizer's own decoding, and the edges against outlines-core."""
+"""Automata from regexes: tokens' bytes against the tokenizer's own decoding, and the edges against a search of all texts."""
 
 import copy
+import itertools
 import re
 
 import infer_prof
 import numpy as np
-import outlines_core
 import pytest
 from infer_prof import Automaton, InferProfError
 from infer_prof.engine.masking import tokens
 from infer_prof.engine.masking.automaton import matches
-from infer_prof.engine.masking.schema import Schema
 from support import tiny_tokenizers
-from support.masks import PERSON, allowed, byte_tokenizer, spells, walks
+from support.masks import allowed, byte_tokenizer, spells, walks
 from support.peers import require
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
 SIZE = 512
-AMPLE = 10_000
 _SENTENCEPIECE = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 DECODERS = {
     "byte-level": None,
@@ -50,7 +48,7 @@ def test_every_walk_decodes_to_a_match(kind, regex):
 @pytest.mark.parametrize("kind", DECODERS)
 def test_each_piece_is_what_the_tokenizer_decodes(kind):
     tokenizer = tokenizer_of(kind)
-    pieces = tokens.read(tokens.origin_of(tokenizer), tokenizer.get_vocab_size(), ()).pieces
+    pieces = tokens.pieces(tokens.origin_of(tokenizer), tokenizer.get_vocab_size(), ())
     first = tokenizer.token_to_id("a")
     assert sum(map(bool, pieces)) > SIZE - 30
     for index, piece in enumerate(pieces):
@@ -66,26 +64,21 @@ def test_the_tokenizers_own_spelling_is_allowed(kind):
         assert spells(fsm, tokenizer.encode(spelt, add_special_tokens=False).ids)
 
 
-@pytest.mark.parametrize("regex", ["[0-9]{3}-[0-9]{4}", "(th|c)[aé]+( [a-z]{1,3})?!", Schema(PERSON)])
-def test_the_edges_are_those_of_outlines_cores_index(regex):
-    tokenizer = tiny_tokenizers.llama_style(SIZE)
-    regex, stop = regex if isinstance(regex, str) else regex.regex, 1
-    pieces = tokens.read(tokens.origin_of(tokenizer), SIZE, ()).pieces
-    index = outlines_core.Index(
-        regex, outlines_core.Vocabulary(stop, {text: [i] for i, text in enumerate(pieces) if text})
-    )
-    edges, fsm = index.get_transitions(), Automaton.from_regex(regex, tokenizer, stop_ids=[stop])
-    waiting = [(index.get_initial_state(), 0)]
-    seen = set(waiting)
-    while waiting:
-        theirs, ours = waiting.pop()
-        assert allowed(fsm, ours, AMPLE) == edges[theirs].keys()
-        onward = [token for token in edges[theirs] if token != stop]
-        successors = fsm.advance([ours] * len(onward), onward, [AMPLE] * len(onward)).tolist()
-        found = set(zip(map(edges[theirs].get, onward), successors, strict=True)) - seen
-        waiting += found
-        seen |= found
-    assert len(seen) >= (fsm.distances >= 0).sum()
+@pytest.mark.parametrize("regex", ["a|ab|ab*c", "(ab|c){2,3}", "[^a]*bc?"])
+def test_every_spelling_of_every_match_is_taken(regex):
+    texts = ["a", "b", "ab", "abb", "c", "bc"]
+    tokenizer = Tokenizer(models.BPE({text: index for index, text in enumerate(texts)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    fsm = Automaton.from_regex(regex, tokenizer)
+    for ids in (each for length in range(4) for each in itertools.product(range(len(texts)), repeat=length)):
+        assert spells(fsm, ids) == bool(re.fullmatch(regex, "".join(texts[index] for index in ids)))
+
+
+def test_a_tokenizer_that_has_grown_is_read_again():
+    tokenizer = tokenizer_of("byte-level")
+    assert Automaton.from_regex("xyzzy", tokenizer).min_budget > 1
+    tokenizer.add_tokens([AddedToken("xyzzy", normalized=False)])
+    assert Automaton.from_regex("xyzzy", tokenizer).min_budget == 1
 
 
 def test_a_match_may_go_on_to_a_longer_one():

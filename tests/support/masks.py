@@ -54,4 +54,4 @@ def spells(fsm, ids):
         if token not in allowed(fsm, state, len(ids) - used):
             return False
         (state,) = fsm.advance([state], [token], [len(ids) - used])
-    return fsm.distances[state] == 0
+    return fsm.reaches([state], [0])[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from infer_prof.engine import drafters, kv_policy
 from infer_prof.engine.generation import Generation
 from infer_prof.engine.integers import integer_list
 from infer_prof.engine.masking import Automaton
-from infer_prof.errors import InferProfError, ModelError
+from infer_prof.errors import BudgetWarning, InferProfError, ModelError
 from infer_prof.models import Source, Spec, TransformersSource, describe, resolve
 from infer_prof.options import whole
 from infer_prof.record.schema import ModelInfo
@@ -75,6 +76,8 @@ class Model:
     _load_s: float
     _drafter: tuple[tuple[str, str | None], Model] | None = None
     """The last model that drafted for this one, after its name and its weight type."""
+    budget_overrides: int = 0
+    """In the last `generate`: the tokens at which a mask's budget ruled out the likeliest valid one."""
 
     @property
     def name(self) -> str:
@@ -164,7 +167,12 @@ class Model:
             mask=mask._core if mask else None,
             draft=None if draft is None else self._drafting(drafters.parse(draft)),
         )
-        return Generation(decoder, [prompt]).run().ids
+        made = Generation(decoder, [prompt]).run().ids
+        self.budget_overrides = count = decoder.budget_overrides
+        if count:
+            message = f"The budget of {new_tokens} tokens ruled out the model's choice at {count} of them."
+            warnings.warn(f"{message} The output is valid, but may be wrong. Raise new_tokens.", BudgetWarning, 2)
+        return made
 
     def _drafting(self, asked: drafters.Ngrams | drafters.ByModel) -> tuple[int | _core.Engine, int, bool]:
         """As the decoder takes it."""

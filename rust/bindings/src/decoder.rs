@@ -83,6 +83,11 @@ impl Decoder {
     }
 
     #[getter]
+    fn budget_overrides(&self) -> usize {
+        self.inner.budget_overrides
+    }
+
+    #[getter]
     fn draft_counts(&self) -> BTreeMap<&'static str, usize> {
         let DraftCounts { passes, passes_with_draft, drafted, accepted, emitted } = self.inner.counts;
         BTreeMap::from([

@@ -5,6 +5,7 @@ mod checkpoint;
 mod decoder;
 mod draft;
 mod engine;
+mod grammar;
 mod heap;
 mod machine;
 mod mask;
@@ -24,6 +25,8 @@ mod _core {
     use crate::draft::NgramBatch;
     #[pymodule_export]
     use crate::engine::Engine;
+    #[pymodule_export]
+    use crate::grammar::Vocabulary;
     #[pymodule_export]
     use crate::heap::{heap_bytes, reset_heap_peak};
     #[pymodule_export]

@@ -8,9 +8,9 @@ use infer_prof_core::{Error, Result};
 use numpy::{IntoPyArray, PyArray1, PyArray2, PyArrayMethods, PyUntypedArrayMethods};
 use numpy::{PyReadonlyArray1, PyReadonlyArray2, PyReadwriteArray2};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
 use crate::call::{Ids, forced_isa, raise, refuse, watched};
+use crate::grammar::{Vocabulary, json};
 
 type Ints<'py> = PyReadonlyArray1<'py, i64>;
 type NewInts<'py> = Bound<'py, PyArray1<i64>>;
@@ -35,13 +35,20 @@ impl Automaton {
         }
         let row = |(&state, &left): (&i64, &i64)| match (usize::try_from(state), usize::try_from(left)) {
             (Ok(state), Ok(left)) if state < count => Ok((state, left)),
-            (_, Ok(_)) => refuse(format!("The state {state} is out of range. Use states from 0 to {}.", count - 1)),
+            (_, Ok(_)) => {
+                refuse(format!("The state {state} is out of range. Use 0 to {}, as `advance` gave.", count - 1))
+            }
             _ => refuse(format!("A row can't have {left} tokens remaining. Use 0 or more.")),
         };
         states.iter().zip(remaining).map(row).collect()
     }
 
-    fn masks<'a>(&'a self, states: &Ints, remaining: &Ints, stops: &'a [u32]) -> PyResult<Vec<Allowed<'a>>> {
+    fn stops(&self, Ids(mut ids): Ids) -> Vec<u32> {
+        ids.retain(|&id| self.inner.can_stop(id));
+        ids
+    }
+
+    fn masks<'a>(&self, states: &Ints, remaining: &Ints, stops: &'a [u32]) -> PyResult<Vec<Allowed<'a>>> {
         let rows = self.rows(states, remaining)?;
         Ok(rows.into_iter().map(|(state, left)| self.inner.allowed(state, left, stops)).collect())
     }
@@ -67,8 +74,14 @@ impl Automaton {
     }
 
     #[staticmethod]
-    fn from_regex(py: Python, regex: &str, tokens: Vec<PyBackedBytes>, vocab_size: usize) -> PyResult<Self> {
-        watched(py, None, |watch| Self::wrap(mask::Automaton::from_regex(regex, &tokens, vocab_size, watch)?))
+    fn from_regex(py: Python, regex: &str, vocabulary: &Vocabulary) -> PyResult<Self> {
+        py.detach(|| Self::wrap(infer_prof_grammar::from_regex(regex, vocabulary.0.clone())?)).map_err(raise)
+    }
+
+    #[staticmethod]
+    fn from_schema(py: Python, schema: &Bound<PyAny>, vocabulary: &Vocabulary, may_lead: bool) -> PyResult<Self> {
+        let (schema, vocabulary) = (json(schema, 0)?, vocabulary.0.clone());
+        py.detach(|| Self::wrap(infer_prof_grammar::from_schema(&schema, vocabulary, may_lead)?)).map_err(raise)
     }
 
     #[getter]
@@ -77,36 +90,30 @@ impl Automaton {
     }
 
     #[getter]
-    fn states(&self) -> usize {
-        self.inner.states()
-    }
-
-    #[getter]
-    fn edges(&self) -> usize {
-        self.inner.edges()
-    }
-
-    #[getter]
     fn bytes(&self) -> usize {
         self.inner.bytes()
-    }
-
-    #[getter]
-    fn cache_bytes(&self) -> usize {
-        self.inner.cache_bytes()
     }
 
     fn clear_cache(&self) {
         self.inner.clear_cache();
     }
 
-    fn distances<'py>(&self, py: Python<'py>) -> NewInts<'py> {
-        let distance = |state| self.inner.distance(state).map_or(-1, |distance| distance as i64);
-        PyArray1::from_iter(py, (0..self.inner.states()).map(distance))
+    fn survey<'py>(&self, py: Python<'py>, most_steps: usize) -> PyResult<(NewInts<'py>, usize)> {
+        let survey = watched(py, None, |watch| self.inner.survey(most_steps, watch))?;
+        Ok((PyArray1::from_iter(py, survey.distances.iter().map(|each| each.map_or(-1, i64::from))), survey.edges))
     }
 
-    fn check_budget(&self, budget: usize) -> PyResult<()> {
-        self.inner.check_budget(budget).map_err(raise)
+    fn min_budget(&self, py: Python) -> Option<usize> {
+        py.detach(|| self.inner.distance(0))
+    }
+
+    fn reaches(&self, py: Python, states: Ints, remaining: Ints) -> PyResult<Vec<bool>> {
+        let rows = self.rows(&states, &remaining)?;
+        Ok(py.detach(|| rows.into_iter().map(|(state, left)| self.inner.reaches(state, left)).collect()))
+    }
+
+    fn check_budget(&self, py: Python, budget: usize) -> PyResult<()> {
+        py.detach(|| self.inner.check_budget(budget)).map_err(raise)
     }
 
     fn apply(
@@ -117,7 +124,8 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<()> {
-        let masks = self.masks(&states, &remaining, &stop_ids.0)?;
+        let stops = self.stops(stop_ids);
+        let masks = self.masks(&states, &remaining, &stops)?;
         self.check_logits(&**logits, masks.len())?;
         let rows = logits.as_slice_mut()?.chunks_exact_mut(self.inner.vocab_size());
         py.detach(|| masks.iter().zip(rows).for_each(|(mask, row)| mask.apply(self.isa, row)));
@@ -132,7 +140,8 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<NewInts<'py>> {
-        let masks = self.masks(&states, &remaining, &stop_ids.0)?;
+        let stops = self.stops(stop_ids);
+        let masks = self.masks(&states, &remaining, &stops)?;
         self.check_logits(&*logits, masks.len())?;
         let rows = logits.as_slice()?.chunks_exact(self.inner.vocab_size());
         let best = |(mask, row): (&Allowed, _)| Ok(mask.argmax(self.isa, row)?.map_or(-1, i64::from));
@@ -154,7 +163,8 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<Bound<'py, PyArray2<u8>>> {
-        let (masks, width) = (self.masks(&states, &remaining, &stop_ids.0)?, self.inner.vocab_size().div_ceil(8));
+        let stops = self.stops(stop_ids);
+        let (masks, width) = (self.masks(&states, &remaining, &stops)?, self.inner.vocab_size().div_ceil(8));
         let mut bytes = Vec::with_capacity(masks.len() * width + 8);
         for (row, mask) in masks.iter().enumerate() {
             bytes.extend(mask.words().iter().flat_map(|word| word.to_le_bytes()));

@@ -36,7 +36,7 @@ class Mask(flags.Arguments):
 
     model: flags.OptionalModel = None
     _: KW_ONLY
-    schema: Annotated[Mapping[str, Any] | flags.PathLike | None, _SCHEMA] = None
+    schema: Annotated[Mapping[str, Any] | flags.PathLike | type | None, _SCHEMA] = None
     regex: Annotated[str | None, Flag("REGEX", "what the whole output must match")] = None
     budget: Annotated[int, _BUDGET] = 50
     prompt: flags.Prompt = None

@@ -3,6 +3,7 @@
 import string
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from infer_prof import _core
 from infer_prof.commands.mask.section import MaskBuild
 from infer_prof.engine.masking import Automaton
 from infer_prof.engine.masking.tokens import Vocabulary
+from infer_prof.errors import InferProfError
 
 STATES = 100
 SCHEMA = {
@@ -25,6 +27,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 _SPARSE_EDGES = 4
+_SURVEY_STEPS = 1 << 26
 _JSON_PIECES = ('{"', '":', '":"', '": "', ' "', '",', '","', '", "', '"}', '"]', '["', '"],"', ',"', "],", '."')
 _SCHEMA_WORDS = ("name", "age", "role", "engineer", "teacher", "doctor", "skills", "biography")
 # One letter in 52 is in about a tenth of the words, so these forbid tokens all over the vocabulary.
@@ -39,7 +42,8 @@ def vocabulary(size: int, seed: int) -> Vocabulary:
     letters = rng.choice(np.frombuffer(string.ascii_letters.encode(), np.uint8), (count, 8))
     letters[rng.random(count) < 0.5, 0] = ord(" ")
     letters[np.arange(8) >= rng.integers(3, 9, (count, 1))] = 0
-    return Vocabulary([*fixed, *letters.view("S8").ravel().tolist(), b""], (size - 1,), strips_space=False)
+    pieces = [*fixed, *letters.view("S8").ravel().tolist(), b""]
+    return Vocabulary(_core.Vocabulary(pieces), (size - 1,), strips_space=False)
 
 
 def chain(vocab_size: int, goal: int, seed: int) -> Callable[[], Automaton]:
@@ -66,15 +70,23 @@ def built(name: str, make: Callable[[], Automaton], repeat: int = 1) -> tuple[Au
         _core.reset_heap_peak()
         before_bytes, start_s = _core.heap_bytes()[0], time.perf_counter()
         automaton = make()
+        least = automaton.min_budget
         samples.append(time.perf_counter() - start_s)
         peak_bytes = max(peak_bytes, _core.heap_bytes()[1] - before_bytes)
     return automaton, {
         "name": name,
         "vocab_size": automaton.vocab_size,
-        "states": automaton.states,
-        "edges": automaton._core.edges,
-        "min_budget": automaton.min_budget,
+        "states": None,
+        "edges": None,
+        "min_budget": least,
         "bytes": automaton._core.bytes,
         "peak_bytes": peak_bytes,
         "samples": samples,
     }
+
+
+def survey(automaton: Automaton, build: MaskBuild) -> None:
+    """Counts the states and the edges, if that takes about a second or less."""
+    with suppress(InferProfError):
+        distances, build["edges"] = automaton._core.survey(_SURVEY_STEPS)
+        build["states"] = len(distances)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof import _core
-from infer_prof.commands.mask.section import MaskCell, MaskTiming
+from infer_prof.commands.mask.section import MaskBuild, MaskCell, MaskTiming
 from infer_prof.engine.masking import Automaton
 from infer_prof.engine.masking.arrays import Ints
 
@@ -79,7 +79,7 @@ def floor_bytes(automaton: Automaton, states: Ints, remaining: Ints) -> int:
     return int(_LINE_BYTES * lines + bits.size)
 
 
-def measure(name: str, automaton: Automaton, walk: Walk, fresh: NDArray[np.float32], clock: Clock) -> MaskCell:
+def measure(build: MaskBuild, automaton: Automaton, walk: Walk, fresh: NDArray[np.float32], clock: Clock) -> MaskCell:
     """`fresh` is the logits [batch, vocab]. They are written anew before each step, as a model would write them."""
     batch, logits = len(fresh), fresh.copy()
     starts = np.random.default_rng(batch).integers(len(walk.states), size=batch)
@@ -106,10 +106,10 @@ def measure(name: str, automaton: Automaton, walk: Walk, fresh: NDArray[np.float
     steps, timings["apply"] = clock.time(partial(on_logits, automaton.apply), 0.45)
     after = _core.write_bandwidth(logits.nbytes, _WRITE_SAMPLES)
     return {
-        "name": name,
+        "name": build["name"],
         "vocab_size": automaton.vocab_size,
         "batch": batch,
-        "states": automaton.states,
+        "states": build["states"],
         "timings": timings,
         "floor_bytes": list(itertools.starmap(partial(floor_bytes, automaton), map(places, steps))),
         "write_samples": before + after,

@@ -1,8 +1,14 @@
 """Generates under a mask, with and without the budget rule."""
 
 import json
+import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jsonschema
+import referencing
+from referencing.exceptions import Unresolvable
 
 from infer_prof import defaults
 from infer_prof.commands.mask.section import MaskOutput
@@ -10,8 +16,9 @@ from infer_prof.context import require_context
 from infer_prof.engine.generation import Generation
 from infer_prof.engine.masking import Automaton
 from infer_prof.engine.masking.automaton import check_regex, matches
-from infer_prof.engine.masking.schema import Schema
+from infer_prof.engine.masking.schema import document_of
 from infer_prof.engine.model import Model
+from infer_prof.errors import InferProfError
 from infer_prof.measure.flags import Progress
 from infer_prof.models import Source
 from infer_prof.models.chat import render_chat
@@ -22,22 +29,40 @@ Rule = Literal["budget", "prefix"]
 class Constraint(NamedTuple):
     kind: Literal["schema", "regex"]
     given: object
-    regex: str
+    build: Callable[[Source], Automaton]
     request: str
     """The prompt, if the user gives none."""
     accepts: Callable[[str], bool]
 
     @classmethod
     def of_schema(cls, given: object) -> "Constraint":
-        schema = Schema(given)
-        request = f"Make up an example of this JSON schema. Reply with JSON only.\n{json.dumps(schema.document)}"
-        return cls("schema", schema.document, schema.regex, request, schema.accepts)
+        schema = document_of(given)
+        request = f"Make up an example of this JSON schema. Reply with JSON only.\n{json.dumps(schema)}"
+        return cls("schema", schema, partial(Automaton.from_schema, schema), request, partial(is_valid, schema))
 
     @classmethod
     def of_regex(cls, regex: str) -> "Constraint":
         check_regex(regex)
         request = f"Make up a text that matches this regular expression. Reply with the text only.\n{regex}"
-        return cls("regex", regex, regex, request, lambda text: matches(regex, [text])[0])
+        build = partial(Automaton.from_regex, regex)
+        return cls("regex", regex, build, request, lambda text: matches(regex, [text])[0])
+
+
+def is_valid(schema: Any, text: str) -> bool:
+    """By the jsonschema library, so the mask has no part in the answer."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return False
+    try:
+        kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+        # Without a registry of its own, a validator would fetch what a $ref names.
+        return bool(kind(schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER).is_valid(value))
+    except (re.error, Unresolvable, jsonschema.exceptions.UnknownType, AttributeError, TypeError) as error:
+        raise InferProfError(
+            f"The jsonschema library, which judges the outputs, can't use the schema ({str(error)[:200]}). "
+            "Name its draft in $schema, and write patterns that Python reads."
+        ) from None
 
 
 def prompt_ids(source: Source, text: str, budget: int) -> list[int]:
@@ -89,6 +114,7 @@ class Generator(NamedTuple):
             "text": text,
             "complete": bool(decoder.complete),
             "valid": self.constraint.accepts(text),
+            "budget_overrides": decoder.budget_overrides,
             "step_samples": generation.passes_s[1:],
             "mask_samples": [
                 sum((lap["seconds"] for lap in laps if lap["component"] == "mask"), 0.0) for laps in decoder.take_laps()

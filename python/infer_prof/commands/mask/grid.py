@@ -10,7 +10,6 @@ from infer_prof import host, options
 from infer_prof.commands.mask import Mask, automata, cell
 from infer_prof.commands.mask.section import Data, MaskGrid
 from infer_prof.engine.masking import Automaton
-from infer_prof.engine.masking.schema import Schema
 from infer_prof.errors import InferProfError
 from infer_prof.measure import recording, warnings
 from infer_prof.measure.flags import Progress
@@ -57,7 +56,9 @@ def _fill(data: Data, grid: MaskGrid, clock: cell.Clock, progress: Progress) -> 
     progress("Building sparse automata")
     for states in _SCALING_STATES:
         make = automata.sparse(_SCALING_VOCAB_SIZE, states, seed)
-        grid["scaling"].append(automata.built("sparse", make, _SCALING_REPEAT)[1])
+        automaton, build = automata.built("sparse", make, _SCALING_REPEAT)
+        automata.survey(automaton, build)
+        grid["scaling"].append(build)
     try:
         automata.chain(vocab_sizes[0], automata.STATES - 1, seed)()._core.check_budget(budget)
     except InferProfError as error:
@@ -68,10 +69,11 @@ def _fill(data: Data, grid: MaskGrid, clock: cell.Clock, progress: Progress) -> 
         for name, make in _makers(vocab_size, budget, seed).items():
             progress(f"Timing the {name} automaton at {vocab_size:,} tokens")
             automaton, build = automata.built(name, make)
+            automata.survey(automaton, build)
             grid["automata"].append(build)
             walk = cell.Walk.through(automaton, budget, seed)
             for batch in batches:
-                result = cell.measure(name, automaton, walk, logits[:batch], clock)
+                result = cell.measure(build, automaton, walk, logits[:batch], clock)
                 for device in devices:
                     timing = cell.measure_processor(automaton, walk, logits[:batch], clock, device)
                     result["timings"][f"processor_{device}"] = timing
@@ -87,8 +89,8 @@ def _makers(vocab_size: int, budget: int, seed: int) -> dict[str, Callable[[], A
     return {
         "chain": automata.chain(vocab_size, budget, seed),
         "sparse": automata.sparse(vocab_size, automata.STATES, seed),
-        "dense": partial(Automaton._over, automata.DENSE_REGEX, vocabulary),
-        "schema": partial(Automaton._over, Schema(automata.SCHEMA).regex, vocabulary),
+        "dense": partial(Automaton._of_regex, automata.DENSE_REGEX, vocabulary),
+        "schema": partial(Automaton._of_schema, automata.SCHEMA, vocabulary),
     }
 
 

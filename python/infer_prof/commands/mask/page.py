@@ -104,26 +104,38 @@ def _output(output: MaskOutput) -> Text:
     state = "valid" if output["valid"] else "not valid" if output["complete"] else "cut off"
     picked = "greedy" if output["seed"] is None else f"seed {output['seed']}"
     about = styled("green" if output["valid"] else "red", joined(state, picked, counted(len(output["ids"]), "token")))
+    if overrides := output.get("budget_overrides"):
+        about = text(about, styled("yellow", f" · the budget chose {overrides} of them"))
     return text(about, "\n", words if len(words) <= _SHOWN_CHARACTERS else f"{words[:_SHOWN_CHARACTERS]}…")
 
 
 def _generation(generation: MaskGeneration, budget: int) -> Iterator[Block]:
     build, rules = generation["automaton"], generation["rules"]
-    sizes = joined(counted(build["states"], "state"), counted(build["edges"], "edge"), size(build["bytes"]))
+    sizes = "too many states to count"
+    if build["states"] is not None and build["edges"] is not None:
+        sizes = joined(counted(build["states"], "state"), counted(build["edges"], "edge"))
+    cost = joined(size(build["bytes"]), f"built in {duration(build['seconds'])}")
     least = f"{counted(budget, 'token')}; the smallest that can be met is {build['min_budget']}"
-    yield facts([("Automaton", joined(sizes, f"built in {duration(build['seconds'])}")), ("Budget", least)])
+    yield facts([("Automaton", joined(sizes, cost)), ("Budget", least)])
     yield Heading("Summary", f"of the {generation['constraint']} · within {counted(budget, 'token')}")
     yield table(
         "rules",
-        ({"budget": budget, "prompt_tokens": generation["prompt_tokens"], **rule} for rule in rules),
+        ({"budget": budget, "prompt_tokens": generation["prompt_tokens"], "budget_overrides": None, **rule} for rule in rules),
         *(label("name", "", lambda row: RULES.get(row["name"], row["name"])), Column("outputs", "outputs")),
         *(Column("complete", "complete", rounded), Column("valid", "valid", rounded)),
-        *(Column("mean_tokens", "tokens", number), Column("step_s", "step", duration)),
+        *(Column("mean_tokens", "tokens", number), Column("budget_overrides", "budget chose", number)),
+        Column("step_s", "step", duration),
         *(Column("mask_s", "mask", duration), Column("mask_share", "share", partial(percent, decimals=2))),
     )
     judge = "the jsonschema library" if generation["constraint"] == "schema" else "matching its bytes"
     share = "The share is the mask's part of all steps' time, with the building of masks."
     yield from details(note(f"The decoded text is judged valid by {judge}. Times are medians. {share}"))
+    if overridden := sum(bool(output.get("budget_overrides")) for output in generation["outputs"]):
+        yield note(
+            f"In {counted(overridden, 'output')} the budget ruled out the model's choice of a token. Such an output is "
+            "valid, but may be wrong. Raise --budget if that matters.",
+            "yellow",
+        )
     if any(rule["step_s"] is None for rule in rules):
         yield note("Where every output ended with its first token, there was no step to time.")
     if any(rule["name"] == "budget" and min(rule["complete"], rule["valid"]) < 1 for rule in rules):

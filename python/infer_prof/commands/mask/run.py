@@ -4,7 +4,7 @@ import importlib.metadata
 
 from infer_prof.commands.mask import Mask, automata, generation, grid
 from infer_prof.commands.mask.section import Data, MaskGeneration
-from infer_prof.engine.masking import Automaton
+from infer_prof.engine.masking.automaton import vocabulary_of
 from infer_prof.errors import InferProfError
 from infer_prof.measure import loading, recording, warnings
 from infer_prof.measure.flags import ModelLike, Progress
@@ -30,7 +30,8 @@ def _generate(asked: Mask, given: ModelLike, progress: Progress) -> Data:
     source, budget, repeat = loading.source_of(given), asked.budget, asked.repeat or _OUTPUTS
     progress(f"Building the automaton for {source.name}")
     ids = generation.prompt_ids(source, asked.prompt or constraint.request, budget)
-    automaton, build = automata.built(constraint.kind, lambda: Automaton.from_regex(constraint.regex, source))
+    vocabulary_of(source)  # It is kept, and so is no part of the time to build.
+    automaton, build = automata.built(constraint.kind, lambda: constraint.build(source))
     automaton._core.check_budget(budget)
 
     settings = {constraint.kind: constraint.given, "temperature": asked.temperature, "budget": budget, "repeat": repeat}
@@ -46,4 +47,5 @@ def _generate(asked: Mask, given: ModelLike, progress: Progress) -> Data:
         generator = generation.Generator(model, automaton, constraint, ids, budget, asked.temperature)
         with recording.keeping_finished(data, lambda: section["outputs"]):
             generator.run(section["outputs"], repeat, asked.seed, progress)
+            automata.survey(automaton, build)
     return data

@@ -25,7 +25,7 @@ class MaskCell(TypedDict):
     """The automaton: chain, sparse, dense or schema."""
     vocab_size: int
     batch: int
-    states: int
+    states: int | None
     timings: dict[str, MaskTiming]
     """apply, cold, lookup, argmax, and processor_DEVICE for each device."""
     floor_bytes: list[int]
@@ -44,13 +44,15 @@ class MaskCell(TypedDict):
 class MaskBuild(TypedDict):
     name: str
     vocab_size: int
-    states: int
-    edges: int
+    states: int | None
+    """None if they are too many to visit, and so are the edges."""
+    edges: int | None
     min_budget: int | None
     bytes: int
     peak_bytes: int
     """The most that the engine had allocated for it while it was built."""
     samples: list[float]
+    """Seconds to compile it and find `min_budget`."""
     # Derived
     seconds: NotRequired[float]
 
@@ -81,6 +83,8 @@ class MaskOutput(TypedDict):
     """The automaton ended at a goal."""
     valid: bool
     """The decoded text passed a check of its own."""
+    budget_overrides: NotRequired[int]
+    """The tokens at which the budget ruled out the likeliest valid one. Reports of the first release lack it."""
     step_samples: list[float]
     """Seconds for each step after the prefill."""
     mask_samples: list[float]
@@ -93,6 +97,8 @@ class MaskRule(TypedDict):
     complete: float
     valid: float
     mean_tokens: float
+    budget_overrides: NotRequired[float]
+    """The mean of an output."""
     step_s: float | None
     """The median. None if every output ended with its first token."""
     mask_s: float | None
@@ -165,7 +171,7 @@ def _cell(cell: MaskCell, grid: MaskGrid) -> None:
 def _rule(name: str, outputs: list[MaskOutput]) -> MaskRule:
     steps_s = [seconds for output in outputs for seconds in output["step_samples"]]
     masks_s = [seconds for output in outputs for seconds in output["mask_samples"]]
-    return {
+    rule: MaskRule = {
         "name": name,
         "outputs": len(outputs),
         "complete": statistics.fmean(output["complete"] for output in outputs),
@@ -175,3 +181,6 @@ def _rule(name: str, outputs: list[MaskOutput]) -> MaskRule:
         "mask_s": statistics.median(masks_s) if masks_s else None,
         "mask_share": sum(masks_s) / sum(steps_s) if steps_s else None,
     }
+    if all("budget_overrides" in output for output in outputs):
+        rule["budget_overrides"] = statistics.fmean(output["budget_overrides"] for output in outputs)
+    return rule

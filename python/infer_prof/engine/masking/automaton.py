@@ -14,10 +14,13 @@ from infer_prof import _core
 from infer_prof.engine.integers import integer_list
 from infer_prof.engine.masking import arrays, tokens
 from infer_prof.engine.masking.arrays import Ints
+from infer_prof.engine.masking.schema import document_of
 from infer_prof.errors import InferProfError
 from infer_prof.options import whole
 
 MAX_VOCAB_SIZE = 1 << 24
+# Of a visit to every state. Each takes a few nanoseconds.
+_SURVEY_STEPS = 1 << 30
 
 
 class Automaton:
@@ -56,43 +59,42 @@ class Automaton:
         the width of the logits. It and `stop_ids` default to the model's, or else to the tokenizer's.
         """
         check_regex(regex)
-        origin = tokens.origin_of(tokenizer)
-        if vocab_size is None:
-            vocab_size = origin.vocab_size or max(origin.backend.compiled.get_vocab().values(), default=0) + 1
-        vocab_size = whole("vocab_size", vocab_size, 1, MAX_VOCAB_SIZE)
-        known_stops = [token for token in origin.stop_ids if token < vocab_size]
-        stops = _ids("stop_ids", known_stops if stop_ids is None else stop_ids, vocab_size)
-        return cls._over(regex, tokens.read(origin, vocab_size, stops))
+        return cls._of_regex(regex, vocabulary_of(tokenizer, vocab_size, stop_ids))
 
     @classmethod
     def from_schema(
         cls,
-        schema: Mapping[str, Any] | str | os.PathLike[str],
+        schema: Mapping[str, Any] | str | os.PathLike[str] | type,
         tokenizer: Any,
         *,
         vocab_size: int | None = None,
         stop_ids: Iterable[int] | None = None,
     ) -> Automaton:
-        """The decoded output is JSON that is valid under `schema`: a dict, its JSON text, or a `Path` to that.
+        """The decoded output is JSON that is valid under `schema`: a dict, its JSON text, a `Path` or a pydantic class.
 
         A keyword that can't be enforced is an error. The other arguments are those of `from_regex`.
         """
-        from infer_prof.engine.masking.schema import Schema
-
-        return cls.from_regex(Schema(schema).regex, tokenizer, vocab_size=vocab_size, stop_ids=stop_ids)
+        return cls._of_schema(document_of(schema), vocabulary_of(tokenizer, vocab_size, stop_ids))
 
     @classmethod
-    def _over(cls, regex: str, vocabulary: tokens.Vocabulary) -> Automaton:
+    def _of_schema(cls, document: Any, vocabulary: tokens.Vocabulary) -> Automaton:
+        return cls._of(_core.Automaton.from_schema(document, vocabulary.core, vocabulary.strips_space), vocabulary)
+
+    @classmethod
+    def _of_regex(cls, regex: str, vocabulary: tokens.Vocabulary) -> Automaton:
         if vocabulary.strips_space:
             # The space that decoding drops is needed wherever it would otherwise take one of the regex's own.
-            is_needed = _by_byte(regex).allowed(_ZERO, _AMPLE, ())[0, ord(" ") // 8] & 1 << ord(" ") % 8
+            is_needed = _by_byte(regex).allowed(_ZERO, AMPLE, ())[0, ord(" ") // 8] & 1 << ord(" ") % 8
             body = regex.removeprefix("^")
             regex = f" (?:{body})" if is_needed else f" ?(?:{body})"
-        self = cls.__new__(cls)
-        self._core = _core.Automaton.from_regex(regex, vocabulary.pieces, len(vocabulary.pieces))
-        self._stop_ids = vocabulary.stop_ids
-        if self.min_budget is None:
+        return cls._of(_core.Automaton.from_regex(regex, vocabulary.core), vocabulary)
+
+    @classmethod
+    def _of(cls, core: _core.Automaton, vocabulary: tokens.Vocabulary) -> Automaton:
+        if not core.reaches(_ZERO, AMPLE)[0]:
             raise InferProfError("No sequence of this tokenizer's tokens spells a match. Check the regex or schema.")
+        self = cls.__new__(cls)
+        self._core, self._stop_ids = core, vocabulary.stop_ids
         return self
 
     @property
@@ -101,8 +103,8 @@ class Automaton:
 
     @property
     def states(self) -> int:
-        """How many there are."""
-        return self._core.states
+        """How many there are. Like `distances`, it visits them all, and is an error if they are too many."""
+        return len(self.distances)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -111,14 +113,19 @@ class Automaton:
     @cached_property
     def distances(self) -> Ints:
         """[states]: the fewest tokens to a goal. 0 marks a goal, and -1 a state that reaches none."""
-        distances = self._core.distances()
+        distances = self._core.survey(_SURVEY_STEPS)[0]
         distances.flags.writeable = False
         return distances
 
-    @property
+    @cached_property
     def min_budget(self) -> int | None:
         """The fewest tokens that make a complete output, or None if there is none."""
-        return None if self.distances[0] < 0 else int(self.distances[0])
+        return self._core.min_budget()
+
+    def reaches(self, states: ArrayLike, remaining: ArrayLike) -> list[bool]:
+        """Whether each row can reach a goal with its `remaining` tokens. With 0, that is whether it is at one."""
+        at = arrays.per_row("states", states)
+        return self._core.reaches(at, arrays.per_row("remaining", remaining, len(at)))
 
     def apply(self, logits: Any, states: ArrayLike, remaining: ArrayLike) -> None:
         """Sets the logits of all that is not allowed to -inf, in place. `logits` is float32 [batch, vocab_size].
@@ -155,11 +162,19 @@ class Automaton:
         return self._core.advance(at, chosen, left)
 
     def __repr__(self) -> str:
-        return f"<Automaton: {self.states} states, {self.vocab_size} tokens, smallest budget {self.min_budget}>"
+        return f"<Automaton: {self.vocab_size} tokens, smallest budget {self.min_budget}>"
 
 
 _ZERO = np.zeros(1, np.int64)
-_AMPLE = np.full(1, 2**31 - 1, np.int64)
+AMPLE = np.full(1, 2**62, np.int64)
+"""As the remaining tokens, it leaves only the rule that the output stays a valid prefix."""
+
+
+def vocabulary_of(tokenizer: Any, vocab_size: int | None = None, stop_ids: Iterable[int] | None = None) -> tokens.Vocabulary:
+    origin = tokens.origin_of(tokenizer)
+    vocab_size = whole("vocab_size", tokens.width(origin) if vocab_size is None else vocab_size, 1, MAX_VOCAB_SIZE)
+    known_stops = [token for token in origin.stop_ids if token < vocab_size]
+    return tokens.read(origin, vocab_size, _ids("stop_ids", known_stops if stop_ids is None else stop_ids, vocab_size))
 
 
 def _ids(name: str, values: Any, limit: int) -> tuple[int, ...]:
@@ -174,21 +189,20 @@ def check_regex(regex: object) -> None:
 
 
 def _by_byte(regex: str) -> _core.Automaton:
-    return _core.Automaton.from_regex(regex, [bytes([byte]) for byte in range(256)], 256)
+    return _core.Automaton.from_regex(regex, _core.Vocabulary([bytes([byte]) for byte in range(256)]))
 
 
 def matches(regex: str, texts: Iterable[str]) -> list[bool]:
     """Byte by byte, so no tokenizer has a part in the answer."""
     core = _by_byte(regex)
-    distances = core.distances()
 
     def is_match(text: str) -> bool:
         state = _ZERO
         try:
             for byte in text.encode():
-                state = core.advance(state, np.array([byte], np.int64), _AMPLE)
+                state = core.advance(state, np.array([byte], np.int64), AMPLE)
         except InferProfError:
             return False
-        return bool(distances[state[0]] == 0)
+        return core.reaches(state, _ZERO)[0]
 
     return list(map(is_match, texts))

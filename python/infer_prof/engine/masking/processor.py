@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 from infer_prof.engine.masking.arrays import Ints
-from infer_prof.engine.masking.automaton import Automaton
-from infer_prof.errors import InferProfError
+from infer_prof.engine.masking.automaton import AMPLE, Automaton
+from infer_prof.errors import BudgetWarning, InferProfError
 from infer_prof.options import whole
 
 try:
@@ -22,6 +23,8 @@ except ImportError as error:
 class _Place(NamedTuple):
     state: int
     remaining: int
+    overrides: int = 0
+    has_ended: bool = False
 
 
 class MaskLogitsProcessor(LogitsProcessor):
@@ -29,6 +32,9 @@ class MaskLogitsProcessor(LogitsProcessor):
 
     Give `generate` a `max_new_tokens` of at least `budget`. It serves greedy decoding, sampling and beam search, on the
     logits' own device and in their own type, and one `generate` call after another.
+
+    `budget_overrides` has a count for each row of the latest step: the tokens so far at which the budget ruled out the
+    likeliest valid one.
     """
 
     def __init__(self, automaton: Automaton, budget: int) -> None:
@@ -41,13 +47,13 @@ class MaskLogitsProcessor(LogitsProcessor):
             raise InferProfError(
                 "The automaton has no stop id to end a row with. Build it with stop_ids=[eos_token_id]."
             )
-        self._ended = _Place(int(np.argmax(automaton.distances == 0)), 0)
         self.reset()
 
     def reset(self) -> None:
         """Takes the next call as a new prompt. That is needed only if the prompt is the last call's own output."""
         self._last: Ints = np.empty((0, 0), np.int64)
         self._prompt_length = 0
+        self.budget_overrides: list[int] = []
         # Beam search reorders its rows, so a row is known by what it has generated.
         self._places: dict[bytes, _Place] = {}
 
@@ -60,15 +66,33 @@ class MaskLogitsProcessor(LogitsProcessor):
             )
         if not scores.is_floating_point():
             raise InferProfError(f"The logits must be floats, not {scores.dtype}.")
-        places = self._follow(np.array(input_ids.cpu().numpy(), np.int64))
-        states, remaining = np.array(places, np.int64).reshape(-1, 2).T.copy()
+        ids = np.array(input_ids.cpu().numpy(), np.int64)
+        places = self._follow(ids)
+        states, remaining, overrides, has_ended = np.array(places, np.int64).reshape(-1, 4).T.copy()
         masked = self._masked(scores, states, remaining)
-        if (masked.amax(dim=1) == -math.inf).any():
+        if has_ended.any():
+            ended = np.ix_(np.flatnonzero(has_ended), self._automaton.stop_ids)
+            masked[ended] = scores.detach()[ended]
+        best = masked.amax(dim=1)
+        if (best == -math.inf).any():
             raise InferProfError(
                 "Another logits processor has forbidden every token that the mask allows. Leave out settings such as "
                 "min_new_tokens, no_repeat_ngram_size and bad_words_ids."
             )
+        if (overridden := self._overridden(scores, best, states, remaining)).any() and not overrides.any():
+            message = f"The budget of {self._start.remaining} tokens ruled out the model's choice."
+            warnings.warn(f"{message} The output is valid, but may be wrong: see budget_overrides.", BudgetWarning, 2)
+        self.budget_overrides = (overrides + overridden).tolist()
+        rows = zip(ids[:, self._prompt_length :], places, self.budget_overrides, strict=True)
+        self._places = {row.tobytes(): place._replace(overrides=count) for row, place, count in rows}
         return masked
+
+    def _overridden(self, scores: torch.Tensor, best: torch.Tensor, states: Ints, remaining: Ints) -> Ints:
+        """1 for a row that would have had a better token without the budget."""
+        look_up, ample, found = self._automaton._core.look_up, AMPLE.repeat(len(states)), np.zeros_like(states)
+        if len(rows := np.flatnonzero((look_up(states, remaining) != look_up(states, ample)) & (remaining > 0))):
+            found[rows] = (self._masked(scores[rows], states[rows], ample[rows]).amax(dim=1) > best[rows]).cpu().numpy()
+        return found
 
     def _follow(self, ids: Ints) -> list[_Place]:
         start, last = self._prompt_length, self._last
@@ -84,18 +108,15 @@ class MaskLogitsProcessor(LogitsProcessor):
         else:
             start, places = ids.shape[1], [self._start] * len(ids)
         self._last, self._prompt_length = ids, start
-        self._places = {row[start:].tobytes(): place for row, place in zip(ids, places, strict=True)}
         return places
 
     def _after(self, place: _Place, token: Ints) -> _Place:
         """What is no allowed edge ends the row: a stop id, padding, or the filler of a beam that has no score."""
-        if place.remaining == 0:
-            return self._ended
         try:
             state = self._automaton._core.advance(np.array([place.state]), token, np.array([place.remaining]))
         except InferProfError:
-            return self._ended
-        return _Place(int(state[0]), place.remaining - 1)
+            return _Place(0, 0, place.overrides, has_ended=True)
+        return _Place(int(state[0]), place.remaining - 1, place.overrides)
 
     def _is_rollback(self, ids: Ints) -> bool:
         """Whether the ids are an earlier step's and one more token, all of which the mask allowed."""
@@ -104,8 +125,9 @@ class MaskLogitsProcessor(LogitsProcessor):
             return False
         place = self._start
         for index in range(self._prompt_length, known + 1):
-            is_stop = ids[0, index] in self._automaton.stop_ids and self._automaton.distances[place.state] == 0
-            if (place := self._after(place, ids[0, index : index + 1])) is self._ended and not is_stop:
+            is_complete = place.has_ended or self._automaton.reaches([place.state], [0])[0]
+            is_stop = is_complete and ids[0, index] in self._automaton.stop_ids
+            if (place := self._after(place, ids[0, index : index + 1])).has_ended and not is_stop:
                 return False
         return True
 

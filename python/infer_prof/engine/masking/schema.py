@@ -1,56 +1,58 @@
-"""A JSON schema: read, checked, and turned into a regex that only valid values match."""
+"""A JSON schema, from the forms in which people have one."""
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-import jsonschema
-import referencing
-from outlines_core.json_schema import build_regex_from_schema
-from referencing.exceptions import Unresolvable
-
 from infer_prof import files
-from infer_prof.engine.masking import narrowing, scalars
-from infer_prof.engine.masking.subschemas import Subschema, check_form
 from infer_prof.errors import InferProfError
 
-_TOO_DEEP = "The schema is nested too deeply for a mask. Flatten it."
+# OpenAI's response formats and tools, and the tools of Anthropic and MCP.
+_WRAPPED = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
+_NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames", "required"),
+    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
-class Schema:
-    def __init__(self, schema: object) -> None:
-        self.document = _parsed(schema)
-        declared = self.document.get("$schema") if isinstance(self.document, dict) else None
-        kind = jsonschema.validators.validator_for(
-            {"$schema": declared} if isinstance(declared, str) else {}, default=jsonschema.Draft202012Validator
-        )
-        if kind is jsonschema.Draft3Validator:
-            raise InferProfError("The schema is of draft 3, which is not supported. Write it in draft 4 or later.")
-        try:
-            check_form(kind, self.document, "$")
-            # Without a registry of its own, a validator would fetch what a $ref names.
-            self._validator = kind(self.document, registry=referencing.Registry())
-            narrowed = json.dumps(narrowing.narrow(Subschema(self._validator, self.document)))
-        except RecursionError:
-            raise InferProfError(_TOO_DEEP) from None
-        except Unresolvable as error:
-            raise InferProfError(f"The schema's $ref {error.ref!r} is not in the schema. Copy it into $defs.") from None
-        except re.error as error:
-            raise InferProfError(f"The schema's pattern {error.pattern!r} is no regex ({error}). Mend it.") from None
-        try:
-            self.regex = scalars.unmarked(build_regex_from_schema(narrowed))
-        except (TypeError, ValueError):  # Its JSON parser stops at 128 levels, and it takes all else that it is given.
-            raise InferProfError(_TOO_DEEP) from None
+def document_of(schema: object) -> Any:
+    """Plain JSON values, without a wrapper."""
+    document = _parsed(_of_class(schema) if isinstance(schema, type) else schema)
+    while isinstance(document, dict) and (inner := _wrapped(document)) is not None:
+        document = inner
+    if isinstance(document, dict) and not _keywords(document) and (others := sorted(document.keys() - _NOTES)):
+        declared = str(document.get("$schema"))
+        if "json-schema.org" not in declared:
+            raise InferProfError(
+                f"The schema constrains nothing: {others[0][:60]!r} is no keyword of JSON Schema. If it is an example "
+                'or a tool without parameters, describe the value, as in {"type": "object", "properties": {...}}.'
+            )
+    return document
 
-    def accepts(self, text: str) -> bool:
-        """By the jsonschema library, so the mask has no part in the answer."""
-        try:
-            value = json.loads(text)
-        except ValueError:
-            return False
-        return self._validator.evolve(format_checker=self._validator.FORMAT_CHECKER).is_valid(value)
+
+def _keywords(document: dict[str, Any]) -> set[str]:
+    return document.keys() & _KEYWORDS - ({"type"} if document.get("type") in ("json_schema", "function") else set())
+
+
+def _wrapped(document: dict[str, Any]) -> dict[str, Any] | None:
+    inner = (document[key] for key in _WRAPPED if isinstance(document.get(key), dict))
+    return None if _keywords(document) else next(inner, None)
+
+
+def _of_class(schema: type) -> Any:
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(schema).json_schema()
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        cause = error.message.splitlines()[0].partition(". ")[0].rstrip(".")
+        raise InferProfError(f"pydantic has no schema for {schema.__name__} ({cause}). Give a dict instead.") from None
 
 
 def _parsed(schema: object) -> Any:
@@ -61,5 +63,5 @@ def _parsed(schema: object) -> Any:
         document = json.loads(content) if isinstance(content, str) else content
         return json.loads(json.dumps(document, allow_nan=False, ensure_ascii=False).encode())
     except (ValueError, TypeError, RecursionError) as error:
-        remedy = "Mend the file." if is_file else "Give a dict, its JSON text, or a pathlib.Path to a file."
+        remedy = "Mend the file." if is_file else "Give a dict, its JSON text, a pathlib.Path or a pydantic class."
         raise InferProfError(f"{name} is not JSON ({error}). {remedy}") from None

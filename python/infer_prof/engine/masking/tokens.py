@@ -3,15 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import tokenizers
 
+from infer_prof import _core
 from infer_prof.errors import InferProfError
 from infer_prof.models import Source, resolve
 from infer_prof.models.tokenizer import Backend
 
+# Reading a vocabulary takes far longer than compiling a schema, so the last few are kept.
+_KEPT = 2
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level tokenizers write a visible byte as itself, and number the others from U+0100.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -21,46 +26,64 @@ _STEPS = re.compile(r"(Replace )*(Metaspace |(ByteLevel |(ByteFallback )?Fuse )(
 
 
 class Vocabulary(NamedTuple):
-    pieces: list[bytes]
-    """By id. Empty for a token that is no text: a special one, a stop id, or padding."""
+    core: _core.Vocabulary
     stop_ids: tuple[int, ...]
     strips_space: bool
     """Whether decoding drops a space from the start of the text."""
 
 
-class Origin(NamedTuple):
-    """A tokenizer, with what is known of the model that it belongs to."""
+@dataclass(frozen=True)
+class Origin:
+    """A tokenizer, with what is known of the model that it belongs to. Equal ones have the same vocabulary."""
 
-    backend: Backend
+    backend: Backend = field(compare=False)
     vocab_size: int | None
-    stop_ids: Iterable[int]
-    special_ids: Iterable[int]
+    stop_ids: tuple[int, ...]
+    special_ids: frozenset[int]
+    identity: tuple[int, int, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A tokenizer can be changed in place, by adding tokens or by setting its decoder.
+        definition, size = self.backend.definition, self.backend.compiled.get_vocab_size()
+        object.__setattr__(self, "identity", (id(definition), size, repr(definition.decoder)))
 
 
 def origin_of(tokenizer: Any) -> Origin:
     # A loaded model has a source.
     if isinstance(named := getattr(tokenizer, "_source", tokenizer), Source | str | os.PathLike):
         source = resolve(named)
-        return Origin(source.tokenizer.backend, source.vocab_size, source.stop_ids, ())
+        backend = source.tokenizer.backend
+        return Origin(backend, source.vocab_size, tuple(source.stop_ids), backend.special_ids)
     if isinstance(tokenizer, tokenizers.Tokenizer):
-        return Origin(Backend(tokenizer), None, (), ())
-    if isinstance(backend := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
-        eos = tokenizer.eos_token_id
-        return Origin(Backend(backend), None, () if eos is None else (eos,), tokenizer.all_special_ids)
+        return Origin(backend := Backend(tokenizer), None, (), backend.special_ids)
+    if isinstance(inner := getattr(tokenizer, "backend_tokenizer", None), tokenizers.Tokenizer):
+        backend, eos = Backend(inner), tokenizer.eos_token_id
+        return Origin(backend, None, () if eos is None else (eos,), backend.special_ids | {*tokenizer.all_special_ids})
     raise InferProfError(
         f"Can't read a vocabulary from a {type(tokenizer).__name__}. Give a loaded Model, a model's name or path, a "
         "fast tokenizer of transformers, or a tokenizers.Tokenizer."
     )
 
 
+@lru_cache(_KEPT)
+def width(origin: Origin) -> int:
+    return origin.vocab_size or max(origin.backend.compiled.get_vocab().values(), default=0) + 1
+
+
+@lru_cache(_KEPT)
 def read(origin: Origin, vocab_size: int, stop_ids: tuple[int, ...]) -> Vocabulary:
+    strips_space = any(map(_strips_space, _decoder_steps(origin.backend.definition)))
+    return Vocabulary(_core.Vocabulary(pieces(origin, vocab_size, stop_ids)), stop_ids, strips_space)
+
+
+def pieces(origin: Origin, vocab_size: int, stop_ids: tuple[int, ...]) -> list[bytes]:
+    """By id. Empty for a token that is no text: a special one, a stop id, or padding."""
     definition, compiled = origin.backend.definition, origin.backend.compiled
     steps = _decoder_steps(definition)
     unknown = compiled.token_to_id(getattr(definition.model, "unk_token", None) or "")
-    no_text = {unknown, *origin.backend.special_ids, *origin.special_ids, *stop_ids}
+    no_text = {unknown, *origin.special_ids, *stop_ids}
     texts = (None if index in no_text else compiled.id_to_token(index) for index in range(vocab_size))
-    pieces = [_decoded(text, steps) if text else b"" for text in texts]
-    return Vocabulary(pieces, stop_ids, any(map(_strips_space, steps)))
+    return [_decoded(text, steps) if text else b"" for text in texts]
 
 
 def _flattened(step: dict[str, Any]) -> Iterator[dict[str, Any]]:

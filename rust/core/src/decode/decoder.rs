@@ -54,6 +54,8 @@ pub struct DraftCounts {
 pub struct Decoder {
     pub sequences: Sequences,
     pub counts: DraftCounts,
+    /// The tokens so far at which the budget ruled out the likeliest token that was valid.
+    pub budget_overrides: usize,
     sampler: Sampler,
     kv: Option<Policy>,
     /// The tokens that may still be emitted. A stop id takes it to 0, as does a mask that allows no more.
@@ -102,6 +104,7 @@ impl Decoder {
         Ok(Self {
             sequences,
             counts,
+            budget_overrides: 0,
             sampler,
             kv,
             left,
@@ -294,8 +297,15 @@ impl Decoder {
         let (cursor, logits) = (self.cursor.as_mut().expect("there is a mask"), self.logits.row_mut(self.picked.len()));
         let allowed = cursor.allowed(&self.stops);
         let (mask_bytes, count) = allowed.size();
+        let valid = Some(cursor.valid(&self.stops)).filter(|valid| valid.size().1 > count);
+        let wanted = valid.map(|valid| valid.argmax(isa, logits)).transpose()?.flatten();
+        let granted = wanted.filter(|&token| allowed.contains(token));
+        self.budget_overrides += usize::from(wanted != granted);
         let (token, cost) = if self.sampler.is_greedy() {
-            let token = allowed.argmax(isa, logits)?.expect("a row ends before nothing is allowed");
+            let token = match granted {
+                Some(token) => token,
+                None => allowed.argmax(isa, logits)?.expect("a row ends before nothing is allowed"),
+            };
             (token, Cost::stored(mask_bytes) + Cost::elementwise(count, 1, 1))
         } else {
             allowed.apply(isa, logits);

@@ -78,7 +78,7 @@ impl Model {
         watch: &mut Stopwatch,
     ) -> Result<()> {
         let assistant = self.assistant.as_ref().expect("`sources_in` has checked it");
-        let (Workspace { cpu, rows }, width) = (space, guess.hidden.len());
+        let (Workspace { cpu, rows, .. }, width) = (space, guess.hidden.len());
         let cost = target.embedding.look_up(cpu, &[guess.token], target.spec.embedding_scale, &mut rows.y)?;
         let (embedded, hidden) = rows.h.reshape(1, 2 * width).split_at_mut(width);
         embedded.copy_from_slice(&rows.y);

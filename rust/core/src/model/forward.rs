@@ -40,11 +40,13 @@ pub struct Pass<'a> {
 pub struct Workspace {
     pub cpu: Cpu,
     pub(super) rows: Activations,
+    /// For the plan of another runtime, which takes all rows through the last layer's mixer.
+    pub(super) drops_rows_late: bool,
 }
 
 impl Workspace {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { cpu: Cpu::new(isa, threads)?, rows: Activations::default() })
+        Ok(Self { cpu: Cpu::new(isa, threads)?, rows: Activations::default(), drops_rows_late: false })
     }
 
     /// A row for each one that the last pass wanted.
@@ -140,14 +142,17 @@ impl Model {
             false => Err(Error::NonFinite { place: place() }),
         };
         check(forward.cpu.isa, &forward.rows.x, &|| "the embedding".into())?;
-        let last_owner = self.spec.last_owner();
+        let last_owner = (!space.drops_rows_late).then(|| self.spec.last_owner());
         for (index, layer) in self.layers.iter().enumerate() {
             pass.states.iter_mut().for_each(|states| states.extend_from_slice(&forward.rows.x));
             forward.watch.layer = Some(index);
-            let wanted = if index == last_owner { pass.wanted } else { Wanted::All };
+            let wanted = if Some(index) == last_owner { pass.wanted } else { Wanted::All };
             forward.mixer_block(layer, Mixing { index, caches: pass.caches, tokens, wanted, is_final: pass.is_final });
-            if wanted == Wanted::None {
-                break;
+            let drops_now = space.drops_rows_late && index + 1 == self.layers.len();
+            match if drops_now { pass.wanted } else { wanted } {
+                Wanted::None => break,
+                Wanted::Last if drops_now => forward.keep_last_of(tokens),
+                _ => {}
             }
             check(forward.cpu.isa, &forward.rows.x, &|| format!("the attention of layer {index}"))?;
             forward.watch.poll()?;

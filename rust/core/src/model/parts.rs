@@ -105,7 +105,7 @@ impl<'a> Rig<'a> {
 
     fn fill(&mut self, layer: &Attention, depth: usize) {
         let (model, count, spec) = (self.model, self.tokens.len(), layer.spec);
-        let Workspace { cpu, rows } = self.space;
+        let Workspace { cpu, rows, .. } = self.space;
         let mut random = |out: &mut Rows, count, width| out.reshape(count, width).fill_with(|| self.rng.f32() - 0.5);
         let kv_width = spec.kv_heads * spec.head_dim;
         if self.part == Part::Attention {
@@ -134,7 +134,7 @@ impl<'a> Rig<'a> {
     /// Runs the part once, on the next layer.
     pub fn call(&mut self) -> Result<Cost> {
         let (model, index) = (self.model, self.layers[self.calls % self.layers.len()]);
-        let (whole, Workspace { cpu, rows }) = (&model.layers[index], &mut *self.space);
+        let (whole, Workspace { cpu, rows, .. }) = (&model.layers[index], &mut *self.space);
         self.calls += 1;
         let (layer, watch) = (whole.attention().expect("`new` chose attention"), &mut Stopwatch::default());
         let dense = || whole.ffn.dense().expect("`new` chose a dense FFN");

@@ -21,11 +21,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Checks every tensor, and reads none. Without `isa`, weights are counted as a file holds them.
+    /// Checks every tensor, and reads none. Without `isa` it is for another runtime, with the weights as a file holds them.
     pub fn new(spec: &Spec, source: Source, isa: Option<Isa>) -> Result<Self> {
         spec.check_batch(1)?;
         let mut space = Workspace::new(Isa::available()[0], 1)?;
-        space.cpu.pool = Pool::idle()?;
+        (space.cpu.pool, space.drops_rows_late) = (Pool::idle()?, isa.is_none());
         Ok(Self { model: Model::outline(spec, source, isa)?, space })
     }
 

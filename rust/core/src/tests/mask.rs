@@ -1,6 +1,5 @@
 use crate::decode::mask::Automaton;
 use crate::kernels::Isa;
-use crate::timing::Stopwatch;
 
 /// By trying every path.
 fn reaches(edges: &[[i64; 3]], goals: &[i64], state: i64, tokens: usize) -> bool {
@@ -51,28 +50,12 @@ fn masks_and_their_argmax_match_brute_force() {
 }
 
 #[test]
-fn a_regex_takes_every_spelling_of_every_match() {
-    let tokens = ["a", "b", "ab", "", "abb", "c", "ab", "bc"];
-    let automaton = Automaton::from_regex("a|ab|ab*c", &tokens, 9, &mut Stopwatch::default()).unwrap();
-    for path in (0..8 * 8 * 8).flat_map(|n| (1..=3).map(move |length| [n % 8, n / 8 % 8, n / 64][..length].to_vec())) {
-        let text: String = path.iter().map(|&token| tokens[token]).collect();
-        let middle = text.strip_prefix('a').and_then(|rest| rest.strip_suffix('c'));
-        let matches = text == "a" || text == "ab" || middle.is_some_and(|middle| middle.bytes().all(|b| b == b'b'));
-        let end = path.iter().try_fold(0, |state, &token| automaton.advance(state, token as u32, 9).ok());
-        assert_eq!(end.is_some_and(|state| automaton.is_goal(state)), matches && !path.contains(&3), "{path:?}");
-    }
-}
-
-#[test]
 fn bad_automata_are_named() {
-    let from_regex = |regex| Automaton::from_regex(regex, &["a"], 1, &mut Stopwatch::default());
     for (result, cause) in [
         (Automaton::from_transitions(&[[0, 1, 1], [0, 1, 2]], &[1], 2), "deterministic"),
         (Automaton::from_transitions(&[[0, 2, 1]], &[1], 2), "outside the vocabulary"),
         (Automaton::from_transitions(&[[0, 1, -1]], &[1], 2), "out of range"),
         (Automaton::from_transitions(&[[0, 1, i64::MAX]], &[1], 2), "too large"),
-        (from_regex("(a"), "unclosed group"),
-        (from_regex("((a{1000}){1000}){1000}"), "too large"),
     ] {
         let message = result.err().expect(cause).to_string();
         assert!(message.contains(cause), "{message}");

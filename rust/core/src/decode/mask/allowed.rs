@@ -1,11 +1,11 @@
 //! The tokens that are allowed at one step: cached, and applied to logits.
 
-use std::ops::Range;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::automaton::Automaton;
+use super::graph::{Fitting, Graph};
 use crate::error::{Error, Result};
 use crate::kernels::{Isa, mask};
 
@@ -24,63 +24,65 @@ enum Tokens {
 
 pub(super) struct Mask {
     key: usize,
+    vocab_size: usize,
     count: usize,
     tokens: Tokens,
 }
 
 #[derive(Default)]
 pub(super) struct Cache {
-    /// By the end of the groups that fit, which names both the state and its share of the budget. 0 is for none.
-    by_groups: HashMap<usize, Arc<Mask>>,
+    /// Each with the counts of remaining tokens that it holds for.
+    by_state: HashMap<usize, Vec<(RangeInclusive<usize>, Arc<Mask>)>>,
     /// By the sets that it is made of, so that states share it.
-    by_sets: HashMap<Box<[u32]>, Arc<Mask>>,
-    mask_bytes: usize,
+    by_sets: HashMap<Box<[u64]>, Arc<Mask>>,
+    bytes: usize,
     built: usize,
 }
 
 impl Cache {
-    pub fn bytes(&self) -> usize {
-        self.mask_bytes + self.by_groups.allocation_size() + self.by_sets.allocation_size()
-    }
-
     pub fn clear(&mut self) {
         *self = Self { built: self.built, ..Self::default() };
     }
 
-    pub fn get(&mut self, automaton: &Automaton, groups: Range<usize>) -> Arc<Mask> {
-        let end = if groups.is_empty() { 0 } else { groups.end };
-        if let Some(mask) = self.by_groups.get(&end) {
+    pub fn get(&mut self, graph: &mut dyn Graph, state: usize, remaining: usize, vocab_size: usize) -> Arc<Mask> {
+        let known = self.by_state.get(&state).and_then(|masks| masks.iter().find(|each| each.0.contains(&remaining)));
+        if let Some((_, mask)) = known {
             return mask.clone();
         }
-        if self.bytes() > MAX_CACHE_BYTES {
+        if self.bytes + self.by_state.allocation_size() + self.by_sets.allocation_size() > MAX_CACHE_BYTES {
             self.clear();
         }
-        let mut sets: Box<[u32]> = automaton.groups[groups].iter().map(|group| group.set).collect();
-        sets.sort_unstable();
-        let mask = self.by_sets.entry(sets).or_insert_with_key(|sets| {
-            let lists = sets.iter().map(|&set| automaton.sets.get(set));
-            let count = lists.clone().map(<[u32]>::len).sum();
-            let tokens = Tokens::new(lists, count, automaton.vocab_size);
-            self.mask_bytes += size_of::<Mask>() + size_of_val(&**sets) + tokens.bytes();
+        let Fitting { mut sets, remaining } = graph.fitting(state, remaining);
+        sets.sort_unstable_by_key(|set| set.0);
+        sets.dedup_by_key(|set| set.0);
+        let mask = self.by_sets.entry(sets.iter().map(|set| set.0).collect()).or_insert_with_key(|keys| {
+            let (tokens, count) = Tokens::new(sets.iter().map(|set| set.1), vocab_size);
+            self.bytes += size_of::<Mask>() + size_of_val(&**keys) + tokens.bytes();
             self.built += 1;
-            Arc::new(Mask { key: self.built, count, tokens })
+            Arc::new(Mask { key: self.built, vocab_size, count, tokens })
         });
-        self.by_groups.insert(end, mask.clone());
+        let entry = (remaining, mask.clone());
+        self.bytes += size_of_val(&entry);
+        self.by_state.entry(state).or_default().push(entry);
         mask.clone()
     }
 }
 
 impl Tokens {
-    fn new<'a>(sets: impl Iterator<Item = &'a [u32]>, count: usize, vocab_size: usize) -> Self {
-        if count <= vocab_size / SPARSE {
-            let mut tokens: Box<[u32]> = sets.flatten().copied().collect();
+    /// With how many they are.
+    fn new<'a>(sets: impl Iterator<Item = &'a [u32]> + Clone, vocab_size: usize) -> (Self, usize) {
+        if sets.clone().map(<[u32]>::len).sum::<usize>() <= vocab_size / SPARSE {
+            let mut tokens: Vec<u32> = sets.flatten().copied().collect();
             tokens.sort_unstable();
-            return Self::Listed(tokens);
+            tokens.dedup();
+            let count = tokens.len();
+            return (Self::Listed(tokens.into()), count);
         }
         let mut words = mask::words_for(vocab_size);
         sets.flatten().for_each(|&token| mask::set(&mut words, token as usize));
+        let count = words.iter().map(|word| word.count_ones() as usize).sum();
         let forbidden = (vocab_size - count <= vocab_size / DENSE).then(|| mask::clear_bits(&words, vocab_size));
-        Self::Set(words, forbidden)
+        (Self::Set(words, forbidden), count)
     }
 
     fn bytes(&self) -> usize {
@@ -92,7 +94,6 @@ impl Tokens {
 }
 
 pub struct Allowed<'a> {
-    pub(super) automaton: &'a Automaton,
     pub(super) mask: Arc<Mask>,
     pub(super) stops: &'a [u32],
 }
@@ -104,13 +105,21 @@ impl Allowed<'_> {
     }
 
     fn stops(&self) -> impl Iterator<Item = usize> {
-        self.stops.iter().filter(|&&stop| self.automaton.can_stop(stop)).map(|&stop| stop as usize)
+        self.stops.iter().map(|&stop| stop as usize)
+    }
+
+    pub fn contains(&self, token: u32) -> bool {
+        self.stops.contains(&token)
+            || match &self.mask.tokens {
+                Tokens::Listed(tokens) => tokens.binary_search(&token).is_ok(),
+                Tokens::Set(words, _) => mask::is_set(words, token as usize),
+            }
     }
 
     /// A bit for each token.
     pub fn words(&self) -> Box<[u64]> {
         let (mut words, listed) = match &self.mask.tokens {
-            Tokens::Listed(tokens) => (mask::words_for(self.automaton.vocab_size), &**tokens),
+            Tokens::Listed(tokens) => (mask::words_for(self.mask.vocab_size), &**tokens),
             Tokens::Set(words, _) => (words.clone(), &[][..]),
         };
         listed.iter().map(|&token| token as usize).chain(self.stops()).for_each(|token| mask::set(&mut words, token));
@@ -124,7 +133,7 @@ impl Allowed<'_> {
 
     /// Sets all other logits to minus infinity.
     pub fn apply(&self, isa: Isa, logits: &mut [f32]) {
-        assert_eq!(logits.len(), self.automaton.vocab_size);
+        assert_eq!(logits.len(), self.mask.vocab_size);
         let stops: Vec<_> = self.stops().map(|stop| (stop, logits[stop])).collect();
         match &self.mask.tokens {
             Tokens::Listed(tokens) => mask::keep_listed(isa, tokens, logits),
@@ -136,7 +145,7 @@ impl Allowed<'_> {
 
     /// The first of the best, or None if nothing is allowed.
     pub fn argmax(&self, isa: Isa, logits: &[f32]) -> Result<Option<u32>> {
-        assert_eq!(logits.len(), self.automaton.vocab_size);
+        assert_eq!(logits.len(), self.mask.vocab_size);
         let best = match &self.mask.tokens {
             Tokens::Listed(tokens) if tokens.is_empty() && self.stops().next().is_none() => return Ok(None),
             Tokens::Listed(tokens) => best_of(logits, tokens.iter().map(|&token| token as usize).chain(self.stops())),

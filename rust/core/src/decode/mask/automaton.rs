@@ -1,98 +1,83 @@
-//! A token automaton, with each state's distance to a goal.
+//! A token automaton: its graph, and the masks that have been made from it.
 
-use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::allowed::{Allowed, Cache};
+use super::graph::{self, Graph, too_large};
 use crate::error::{Error, Result};
-use crate::kernels::mask;
+use crate::timing::Stopwatch;
 
-pub(super) const UNREACHABLE: u32 = u32::MAX;
+const MAX_VOCAB: usize = 1 << 24;
 
-/// The edges of one state that lead to one successor.
-#[derive(Clone, Copy)]
-pub(super) struct Group {
-    pub next: u32,
-    /// The number of its set of tokens.
-    pub set: u32,
+pub struct Automaton {
+    vocab_size: usize,
+    inner: Mutex<(Box<dyn Graph>, Cache)>,
 }
 
-/// Sorted lists of tokens, end to end.
-pub(super) struct Sets {
-    pub starts: Vec<u32>,
-    pub tokens: Vec<u32>,
+/// What a visit to every state finds.
+pub struct Survey {
+    pub distances: Vec<Option<u32>>,
+    /// Those from which a goal can be reached.
+    pub edges: usize,
 }
 
-impl Sets {
-    pub fn get(&self, set: u32) -> &[u32] {
-        &self.tokens[self.starts[set as usize] as usize..self.starts[set as usize + 1] as usize]
+pub(super) fn check_vocab_size(vocab_size: usize) -> Result<()> {
+    match (1..=MAX_VOCAB).contains(&vocab_size) {
+        true => Ok(()),
+        false => Err(Error::Input(format!("vocab_size must be from 1 to {MAX_VOCAB}, not {vocab_size}."))),
     }
 }
 
-/// The start is state 0. Edges from which no goal can be reached are left out.
-pub struct Automaton {
-    pub(super) vocab_size: usize,
-    /// By state: the fewest tokens to a goal, and where its groups start.
-    pub(super) distances: Vec<u32>,
-    pub(super) starts: Vec<u32>,
-    /// Each state's, with the successor nearest to a goal first. So those that fit a budget are the first few.
-    pub(super) groups: Vec<Group>,
-    pub(super) sets: Sets,
-    /// A bit for each token that is on some edge.
-    pub(super) used: Box<[u64]>,
-    pub(super) cache: Mutex<Cache>,
-}
-
 impl Automaton {
+    pub fn new(graph: impl Graph + 'static, vocab_size: usize) -> Result<Self> {
+        check_vocab_size(vocab_size)?;
+        Ok(Self { vocab_size, inner: Mutex::new((Box::new(graph), Cache::default())) })
+    }
+
+    fn inner(&self) -> MutexGuard<'_, (Box<dyn Graph>, Cache)> {
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }
 
+    /// Those that have a number so far. A survey numbers them all.
     pub fn states(&self) -> usize {
-        self.distances.len()
-    }
-
-    pub fn edges(&self) -> usize {
-        self.groups.iter().map(|group| self.sets.get(group.set).len()).sum()
+        self.inner().0.states()
     }
 
     /// Without the cache of masks.
     pub fn bytes(&self) -> usize {
-        let lists = [&self.distances, &self.starts, &self.sets.starts, &self.sets.tokens];
-        lists.iter().map(|list| list.capacity() * size_of::<u32>()).sum::<usize>()
-            + self.groups.capacity() * size_of::<Group>()
-            + size_of_val(&*self.used)
-    }
-
-    pub fn cache_bytes(&self) -> usize {
-        self.cache().bytes()
+        self.inner().0.bytes()
     }
 
     pub fn clear_cache(&self) {
-        self.cache().clear();
-    }
-
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        // A mask enters the cache only when it is whole.
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inner().1.clear();
     }
 
     pub fn distance(&self, state: usize) -> Option<usize> {
-        Some(self.distances[state]).filter(|&distance| distance != UNREACHABLE).map(|distance| distance as usize)
+        self.inner().0.distance(state)
+    }
+
+    pub fn reaches(&self, state: usize, tokens: usize) -> bool {
+        self.inner().0.reaches(state, tokens)
     }
 
     pub fn is_goal(&self, state: usize) -> bool {
-        self.distances[state] == 0
+        self.inner().0.is_goal(state)
     }
 
     /// A token on an edge is an ordinary one, even if it is among the stop ids.
     pub fn can_stop(&self, token: u32) -> bool {
-        (token as usize) < self.vocab_size && !mask::is_set(&self.used, token as usize)
+        (token as usize) < self.vocab_size && !self.inner().0.has_token(token)
     }
 
     pub fn check_budget(&self, budget: usize) -> Result<()> {
+        if self.reaches(0, budget) {
+            return Ok(());
+        }
         Err(Error::Input(match self.distance(0) {
-            Some(least) if least <= budget => return Ok(()),
             Some(least) => format!(
                 "No output is complete within a budget of {budget} tokens. The smallest budget that works is {least}."
             ),
@@ -102,21 +87,15 @@ impl Automaton {
         }))
     }
 
-    /// The groups that leave a goal within reach of the `remaining` tokens, this one included.
-    pub(super) fn fitting(&self, state: usize, remaining: usize) -> Range<usize> {
-        let (start, end) = (self.starts[state] as usize, self.starts[state + 1] as usize);
-        let fits = |group: &Group| (self.distances[group.next as usize] as usize) < remaining;
-        start..start + self.groups[start..end].partition_point(fits)
+    /// The caller has checked the `stops` with [`Self::can_stop`].
+    pub fn allowed<'a>(&self, state: usize, remaining: usize, stops: &'a [u32]) -> Allowed<'a> {
+        let (graph, cache) = &mut *self.inner();
+        let mask = cache.get(graph.as_mut(), state, remaining, self.vocab_size);
+        Allowed { mask, stops: if graph.is_goal(state) { stops } else { &[] } }
     }
 
-    pub fn allowed<'a>(&'a self, state: usize, remaining: usize, stops: &'a [u32]) -> Allowed<'a> {
-        let mask = self.cache().get(self, self.fitting(state, remaining));
-        Allowed { automaton: self, mask, stops: if self.is_goal(state) { stops } else { &[] } }
-    }
-
-    pub(super) fn next(&self, state: usize, token: u32, remaining: usize) -> Option<usize> {
-        let mut groups = self.groups[self.fitting(state, remaining)].iter();
-        groups.find(|group| self.sets.get(group.set).binary_search(&token).is_ok()).map(|group| group.next as usize)
+    pub fn next(&self, state: usize, token: u32, remaining: usize) -> Option<usize> {
+        self.inner().0.next(state, token, remaining)
     }
 
     pub fn advance(&self, state: usize, token: u32, remaining: usize) -> Result<usize> {
@@ -126,5 +105,26 @@ impl Automaton {
                  Pick from the masked logits, and end a row at a stop id."
             ))
         })
+    }
+
+    /// Gives up after `most_steps`, each of which takes a few nanoseconds.
+    pub fn survey(&self, most_steps: usize, watch: &mut Stopwatch) -> Result<Survey> {
+        let (mut starts, mut arrows, mut goals, mut steps) = (vec![0], Vec::new(), Vec::new(), 0);
+        while let Some(state) = Some(starts.len() - 1).filter(|&state| state < self.states()) {
+            steps += self.inner().0.successors(state, &mut arrows);
+            starts.push(arrows.len());
+            goals.extend(self.is_goal(state).then_some(state));
+            graph::check_size(self.states(), arrows.len())?;
+            if steps > most_steps {
+                return Err(too_large(&format!("visiting all its states takes over {most_steps} steps")));
+            }
+            // The lock is not held here, since a poll may wait for another thread.
+            watch.poll()?;
+        }
+        let of_state = |state: usize| arrows[starts[state]..starts[state + 1]].iter().map(move |arrow| (arrow, state));
+        let all = (0..starts.len() - 1).flat_map(of_state).map(|(arrow, state)| (arrow.0 as usize, state as u32));
+        let distances = graph::distances(starts.len() - 1, all, &goals);
+        let live = arrows.iter().filter(|&&(next, _)| distances[next as usize].is_some());
+        Ok(Survey { edges: live.map(|&(_, tokens)| tokens as usize).sum(), distances })
     }
 }

@@ -2,19 +2,19 @@
 
 mod allowed;
 mod automaton;
-mod builder;
-mod regex;
-mod trie;
+mod graph;
+mod table;
 
 use std::sync::Arc;
 
 pub use allowed::Allowed;
-pub use automaton::Automaton;
+pub use automaton::{Automaton, Survey};
+pub use graph::{Fitting, Graph, too_large};
 
 use crate::error::Result;
 
 /// More than any distance.
-const NO_BUDGET: usize = usize::MAX;
+pub const NO_BUDGET: usize = usize::MAX;
 
 /// One sequence's way through an automaton.
 #[derive(Clone)]
@@ -32,17 +32,22 @@ impl Cursor {
         Ok(Self { automaton, state: 0, remaining })
     }
 
-    pub fn allowed<'a>(&'a self, stops: &'a [u32]) -> Allowed<'a> {
+    pub fn allowed<'a>(&self, stops: &'a [u32]) -> Allowed<'a> {
         self.automaton.allowed(self.state, self.remaining, stops)
+    }
+
+    /// What would be allowed if there were no budget.
+    pub fn valid<'a>(&self, stops: &'a [u32]) -> Allowed<'a> {
+        self.automaton.allowed(self.state, NO_BUDGET, stops)
     }
 
     pub fn is_complete(&self) -> bool {
         self.automaton.is_goal(self.state)
     }
 
-    /// Whether any token but a stop is allowed.
+    /// Whether any token but a stop is allowed. Short of a goal, the last step has made sure of one.
     pub fn can_go_on(&self) -> bool {
-        !self.automaton.fitting(self.state, self.remaining).is_empty()
+        !self.is_complete() || self.allowed(&[]).size().1 > 0
     }
 
     pub fn advance(&mut self, token: u32) -> Result<()> {

@@ -117,10 +117,7 @@ impl Quants for Q3K {
 
     #[inline(always)]
     fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
-        let (s, index) = (chunk.s, 2 * block + group);
-        let on_top = s.shl(chunk.field(2 + index / 4 * 4), 24 - index as u32 % 4 * 8);
-        let scale = s.mul(chunk.half(0), s.to_float(s.shr_signed(on_top, 24)));
-        (scale, s.mul(scale, s.splat(-4.0)))
+        chunk.centred_affine(2 * block + group, 4.0)
     }
 
     #[inline(always)]

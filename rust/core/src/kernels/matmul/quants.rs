@@ -43,6 +43,15 @@ impl<S: Simd> Chunk<S> {
         self.s.widen_f16(&self.field(row_byte))
     }
 
+    /// For a block that starts with a half and a signed byte for each group, and whose quants are `middle` too large.
+    #[inline(always)]
+    pub fn centred_affine(self, group: usize, middle: f32) -> (S::F, S::F) {
+        let s = self.s;
+        let on_top = s.shl(self.field(2 + group / 4 * 4), 24 - group as u32 % 4 * 8);
+        let scale = s.mul(self.half(0), s.to_float(s.shr_signed(on_top, 24)));
+        (scale, s.mul(scale, s.splat(-middle)))
+    }
+
     /// A field of 8 or 16 bits, as words.
     #[inline(always)]
     pub fn narrow<T: Pod + Into<u32>>(self, row_byte: usize) -> S::I {
@@ -349,10 +358,7 @@ impl Quants for Q6K {
 
     #[inline(always)]
     fn affine<S: Simd>(chunk: Chunk<S>, block: usize, group: usize) -> (S::F, S::F) {
-        let (s, index) = (chunk.s, 2 * block + group);
-        let on_top = s.shl(chunk.field(2 + index / 4 * 4), 24 - index as u32 % 4 * 8);
-        let scale = s.mul(chunk.half(0), s.to_float(s.shr_signed(on_top, 24)));
-        (scale, s.mul(scale, s.splat(-32.0)))
+        chunk.centred_affine(2 * block + group, 32.0)
     }
 
     #[inline(always)]

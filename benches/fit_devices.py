@@ -31,11 +31,11 @@ PUBLISHED = Path(__file__).with_name("published")
 # Builds before this year had slower launches and kernels. They get two terms more, which no prediction uses.
 CURRENT_FROM = 2025
 # Where a kind's rows say little of a constant, it stays near these.
-START = Constants(0.85, 0.6, 5e-6, 1e-13, 0.5, 0.5, 0.25, 0.3)
+START = Constants(0.85, 0.6, 5e-6, 0.67, 0.2, 0.5, 0.5, 0.25, 0.3)
 OLD_START = (5e-6, 0.3)
 PULL, OUTLIERS_FROM = 0.1, 0.1
 _IS_SHARE = np.array([name.endswith("share") for name in Constants._fields])
-_ARITHMETIC = np.array([False] * 4 + [True] * 4 + [False, True])
+_ARITHMETIC = np.array([False] * 5 + [True] * 4 + [False, True])
 
 Vector = NDArray[np.float64]
 
@@ -68,7 +68,7 @@ def terms_of(ops: list[Any], device: devices.Device, is_old: bool) -> Vector:
         return sum(own.seconds(op) or 0.0 for op in ops)
 
     terms = np.array([alone(index) for index in range(len(START))])
-    return np.append(terms, is_old * np.array([terms[2], terms[4:].sum()]))
+    return np.append(terms, is_old * np.array([terms[2], terms[5:].sum()]))
 
 
 def read_rows() -> Iterator[Row]:
@@ -101,7 +101,12 @@ def fit(rows: list[Row], peaks: dict[str, float]) -> Vector:
             tried[free] *= np.exp(logs)
             return np.append(sway * np.log(terms @ tried / seconds), PULL * logs)
 
-        weights[free] *= np.exp(least_squares(residuals, np.zeros(free.sum()), loss="soft_l1", f_scale=OUTLIERS_FROM).x)
+        # No reading beats the nominal bandwidth.
+        least = np.where(np.arange(len(weights)) < 2, -np.log(weights), -np.inf)[free]
+        found = least_squares(
+            residuals, np.zeros(free.sum()), bounds=(least, np.inf), loss="soft_l1", f_scale=OUTLIERS_FROM
+        )
+        weights[free] *= np.exp(found.x)
     return weights
 
 

@@ -8,7 +8,6 @@ judges our random walks under a tight and two loose budgets.
 
 import argparse
 import collections
-import json
 import multiprocessing
 import random
 import re
@@ -155,7 +154,11 @@ def main():
         times_s = *np.percentile(taken, [50, 90, 99, 100]), max((each[0] for each in own if each[1]), default=0)
         cells = " | ".join(f"{seconds * 1e3:,.2f}" for seconds in times_s)
         print(f"| {library.name} | {len(taken):,} ({len(taken) / len(own):.1%}) | {cells} |")
-    print("\nOur slowest:", *(f"{each[2]} {each[0]:.2f} s" for each in sorted(results[ours], key=lambda each: each[0])[-5:]), sep="\n  ")
+    print(
+        "\nOur slowest:",
+        *(f"{each[2]} {each[0]:.2f} s" for each in sorted(results[ours], key=lambda each: each[0])[-5:]),
+        sep="\n  ",
+    )
     causes = collections.defaultdict(list)
     for _, refusal, path in filter(lambda each: each[1], results[ours]):
         causes[re.sub(r"\$[.\[]\S*|\"[^\"]*\"|'[^' ]*' ", "… ", refusal)[:130]].append(path)
@@ -165,7 +168,11 @@ def main():
     if steps_s:
         times_s = statistics.median(steps_s), statistics.fmean(steps_s), np.percentile(steps_s, 99), max(steps_s)
         print("Our walks:", dict(counts))
-        print("Their steps, most in new states, ms: median {:.3f}, mean {:.3f}, 99% {:.2f}, slowest {:.0f}".format(*np.multiply(times_s, 1e3)))
+        print(
+            "Their steps, most in new states, ms: median {:.3f}, mean {:.3f}, 99% {:.2f}, slowest {:.0f}".format(
+                *np.multiply(times_s, 1e3)
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ The exhaustive search is a `bench` of each mix of llama.cpp's settings, with its
 
 import argparse
 import itertools
+import statistics
 import time
 
 import infer_prof
@@ -35,7 +36,12 @@ def main() -> None:
     tune = infer_prof.tune(args.model, worst[0], threads=worst[1], seconds=whole_s / 5, **work).data["tune"]
     share, found = (time.monotonic() - start_s) / whole_s, (tune["runtime"], tune["threads"])
     print(f"From {worst}, tune took {share:.0%} of that, and found {found}.")
-    print(f"In the exhaustive search that was {times[found] / times[best] - 1:.1%} slower than the best.", flush=True)
+    # One pass over the mixes flatters its winner, so the two meet again, in turns.
+    ratio = 1.0
+    if found != best:
+        pairs = [(seconds(*found), seconds(*best)) for _ in range(4)]
+        ratio = statistics.median(ours / theirs for ours, theirs in pairs)
+    print(f"Its time is {ratio - 1:+.1%} against the best.", flush=True)
 
     reruns = [
         infer_prof.tune(args.model, best[0], threads=best[1], seconds=whole_s / 5, **work) for _ in range(args.reruns)

@@ -190,7 +190,8 @@ class Engine:
 class Plan:
     """The laps of a run, without the run or the weights: see `rust/core/src/model/plan.rs`.
 
-    It takes what `Engine` takes. With `as_stored`, weights are counted as a file holds them, and no head is screened.
+    It takes what `Engine` takes. With `as_stored` it is another runtime's: weights are counted as a file holds them, no
+    head is screened, and all rows of a prompt attend in the last layer that has a cache.
     """
 
     def __new__(

@@ -17,3 +17,7 @@ MAX_BATCH = 4096
 MAX_THREADS = 1024
 MAX_REPEAT = 100_000
 MAX_SEED = 2**64 - 1
+
+GGML_BATCH_SIZE = 512
+GGML_CONTEXT_STEP = 256
+"""llama.cpp rounds the cache of each sequence to this."""

@@ -158,7 +158,7 @@ def test_ctrl_c_keeps_the_finished_outputs(tiny_llama):
     ],
 )
 def test_bad_input_is_refused_before_any_weights_load(tiny_llama, tmp_path, args, message):
-    (tmp_path / "schema.json").write_text('{"not": {"const": 1}}')
+    (tmp_path / "schema.json").write_text('{"not": {}}')
     stand_ins = {"MODEL": tiny_llama, "UNSUPPORTED": tmp_path / "schema.json"}
     status, out, err = command("mask", *(stand_ins.get(arg, arg) for arg in args))
     assert (status, out) == (2, "") and re.search(message, err) and "Loading" not in err

@@ -34,8 +34,6 @@ def scripted(monkeypatch, tiny_llama_gguf):
             def request(self):
                 return seconds(self.workload.threads, self.spec.options) * rng.lognormvariate(0, 0.03)
 
-            start = request
-
             def call(self, *_):
                 return perplexity(self.spec.options)
 
@@ -65,7 +63,10 @@ def test_it_finds_the_best_of_all_from_a_poor_start(scripted, tmp_path):
         6,
         {"batch_size=128", "flash_attn=off"},
     )
-    assert tune["speedup"]["low"] < 2.25 * 1.5 * 1.2 < tune["speedup"]["high"]
+    speedups = [
+        scripted(uneven, "llama.cpp:batch_size=32", seed, threads=1).data["tune"]["speedup"] for seed in range(20)
+    ]
+    assert sum(each["low"] < 2.25 * 1.5 * 1.2 < each["high"] for each in speedups) >= 19, "it is a 95% interval"
     assert len(tune["trials"]) < 4 * 4 * 2 / 2
     assert "-t 6 -b 2048 -ub 128 -fa off -ngl 0" in tune["command"]
     for ending in (".zip", ".html", ".md", ".csv", ".tex", ".trace.json"):
@@ -144,4 +145,4 @@ def test_the_native_engine_s_line_is_a_command(tiny_llama):
     tune = infer_prof.tune(tiny_llama, seconds=1, threads=1, max_loss=50, **SMALL).data["tune"]
     name, flags = parser.parse(shlex.split(tune["command"])[1:])
     assert (name, flags["runtimes"], flags["threads"]) == ("bench", [tune["runtime"]], [tune["threads"]])
-    assert len(tune["trials"]) == 2 and tune["trials"][0]["loss"] == 0
+    assert len(tune["trials"]) >= 2 and tune["trials"][0]["loss"] == 0

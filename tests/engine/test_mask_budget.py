@@ -5,6 +5,7 @@ import random
 from contextlib import suppress
 
 import infer_prof
+import jsonschema
 import numpy as np
 import pytest
 from infer_prof import Automaton, BudgetWarning, InferProfError, _core
@@ -28,7 +29,7 @@ def awkward_pieces(rng, schema):
 
 def test_a_token_is_allowed_exactly_if_its_successor_is_near_enough():
     rng, checked = random.Random(1), 0
-    for number in range(120):
+    for number in range(200):
         schema = random_document(rng) if number % 8 else PERSON
         with suppress(InferProfError):
             pieces = awkward_pieces(rng, schema)
@@ -42,7 +43,9 @@ def test_a_token_is_allowed_exactly_if_its_successor_is_near_enough():
                 while valid := sorted(allowed(twin, theirs, AMPLE) - {len(pieces)}):
                     nexts = twin.advance([theirs] * len(valid), valid, [AMPLE] * len(valid))
                     fitting = [token for token, state in zip(valid, nexts, strict=True) if distances[state] < left]
-                    assert allowed(asked, ours, left) == {*fitting, *[len(pieces)] * int(distances[theirs] == 0)}, schema
+                    assert allowed(asked, ours, left) == {*fitting, *[len(pieces)] * int(distances[theirs] == 0)}, (
+                        schema
+                    )
                     if not fitting:
                         break
                     token = rng.choice(fitting)
@@ -65,6 +68,21 @@ def test_an_automaton_too_large_to_visit_still_masks():
     assert len(json.loads(bytes(walks(fsm, [fsm.min_budget + 9], np.random.default_rng(0))[0]))) >= 300
     with pytest.raises(InferProfError, match="too large"):
         fsm._core.survey(1 << 20)
+
+
+@pytest.mark.slow
+def test_a_search_that_gives_up_says_so_and_keeps_the_guarantee():
+    def level(number):
+        inner = {"$ref": f"#/$defs/{number + 1}"}
+        return {"anyOf": [{"properties": {name: inner}, "required": [name]} for name in "abcdef"]}
+
+    schema = {"$ref": "#/$defs/0", "$defs": {str(number): level(number) for number in range(14)} | {"14": {"const": 1}}}
+    fsm, budget = Automaton.from_schema(schema, byte_tokenizer()), len('{"a":}') * 14 + 1
+    with pytest.raises(InferProfError, match="too many ways"):
+        _ = fsm.min_budget
+    bias = [-99.0 * (byte == ord(" ")) for byte in range(257)]
+    (ids,) = walks(fsm, [budget], np.random.default_rng(0), bias)
+    assert len(ids) == budget and jsonschema.Draft202012Validator(schema).is_valid(json.loads(bytes(ids)))
 
 
 def overrides_by_hand(fsm, logits_after, ids, budget):

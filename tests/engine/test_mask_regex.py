@@ -1,4 +1,4 @@
-"""Automata from regexes: tokens' bytes against the tokenizer's own decoding, and the edges against a search of all texts."""
+"""Regexes: tokens' bytes against the tokenizer's own decoding, and the edges against all short texts."""
 
 import copy
 import itertools

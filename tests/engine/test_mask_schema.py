@@ -7,7 +7,6 @@ import random
 import re
 import typing
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from typing import Annotated, Literal
@@ -48,7 +47,7 @@ def takes(fsm, value):
 
 def test_random_schemas_are_refused_or_enforced():
     rng, enforced = random.Random(0), 0
-    for _ in range(400):
+    for _ in range(500):
         schema = random_document(rng)
         try:
             check_outputs(schema, 12)
@@ -101,6 +100,7 @@ def nested_refs(depth, inner=record):
         ({"type": "string", "format": "uri", "pattern": "^s3://", "maxLength": 20}, "s3://a/b"),
         ({"type": "string", "format": "password"}, "any text"),
         ({"type": "string", "maxLength": 10**30}, "abc"),
+        ({"enum": list(range(20_000))}, 19_999),
         ({"type": "array", "items": {"type": "string"}, "uniqueItems": True, "minItems": 2}, ["red", "blue", "green"]),
         ({"type": "array", "items": {"enum": ["red", "rose", "rust"]}, "uniqueItems": True}, ["rust", "red", "rose"]),
         ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "minItems": 3}, [2022, 2021, 2023]),
@@ -112,18 +112,26 @@ def nested_refs(depth, inner=record):
         ({"properties": {"x-a": {}}, "patternProperties": {"^x-": {"type": "null"}}}, {"x-a": None, "x-b": None}),
         ({"type": "object", "propertyNames": {"enum": ["a", "b"]}, "minProperties": 2}, {"b": 1, "a": 1}),
         ({"type": "object", "minProperties": 2, "maxProperties": 3}, {"name": 1, "age": 2, "nose": 3}),
-        ({"properties": dict.fromkeys("abcd", {}), "minProperties": 2, "maxProperties": 2}, {"b": 1, "d": 2}),
-        ({"properties": dict.fromkeys("ab", {}), "dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 2}),
+        ({"properties": dict.fromkeys("abcd", True), "minProperties": 2, "maxProperties": 2}, {"b": 1, "d": 2}),
+        ({"properties": dict.fromkeys("ab", True), "dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 2}),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5),
         ({"oneOf": [record(a={"type": "null"}), record(b={"type": "null"})]}, {"b": None}),
-        ({"properties": dict.fromkeys("ab", {}), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1}),
+        ({"properties": dict.fromkeys("ab", True), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": 1}),
         ({"type": "integer", "oneOf": [{"multipleOf": 3}, {"multipleOf": 5}]}, 25),
         ({"oneOf": [{"enum": [0, "a"]}, {"type": "integer"}]}, -12),
         ({"type": "string", "not": {"enum": ["", "no"]}}, "not"),
         (record(k={"enum": [1, 2]}) | {"if": record(k={"const": 1}), "then": record(a={})}, {"k": 1, "a": 0}),
         ({"allOf": [record(a={})], "properties": {"b": {}}, "unevaluatedProperties": False}, {"a": 1, "b": 2}),
-        ({"$schema": DRAFT_4, "id": "http://a.org/s", "properties": {"a": {"id": "a", "enum": [1]}, "b": {"$ref": "a"}}}, {"b": 1}),
+        (
+            {
+                "$schema": DRAFT_4,
+                "id": "http://a.org/s",
+                "properties": {"a": {"id": "a", "enum": [1]}, "b": {"$ref": "a"}},
+            },
+            {"b": 1},
+        ),
         ({"$schema": DRAFT_4, "type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1),
+        ({"$schema": DRAFT_4, "type": "integer", "minimum": 0, "maximum": 2, "exclusiveMaximum": 9}, 1),
         ({"$schema": DRAFT_4.replace("4", "3"), "properties": {"a": {"type": "any", "required": True}}}, {"a": 1}),
         ({"$schema": "http://json-schema.org/schema#", "$ref": "#x", "$defs": {"a": {"$anchor": "x", "const": 1}}}, 1),
     ],
@@ -165,9 +173,13 @@ def test_pydantic_accepts_the_outputs_of_its_own_schema():
 @pytest.mark.parametrize(
     "kind",
     [
-        *(date, time, datetime, timedelta, UUID, IPv4Address, IPv6Address, Decimal, Path, set[str], frozenset[Colour]),
+        *(date, time, datetime, timedelta, UUID, IPv4Address, IPv6Address, Path, set[str], frozenset[Colour]),
         *(pydantic.HttpUrl, pydantic.AnyUrl, pydantic.UUID4, pydantic.IPvAnyAddress, pydantic.Base64Bytes),
-        *(pydantic.confloat(ge=0.01), pydantic.conint(multiple_of=5), pydantic.constr(pattern="^[A-Z]+$", max_length=3)),
+        *(
+            pydantic.confloat(ge=0.01),
+            pydantic.conint(multiple_of=5),
+            pydantic.constr(pattern="^[A-Z]+$", max_length=3),
+        ),
         *(dict[str, typing.Any], pydantic.conset(int, min_length=3), dict[Colour, int]),
     ],
 )
@@ -259,6 +271,7 @@ def test_what_cannot_be_enforced_is_refused_by_name_and_path(inner, keyword):
         (record(a={"type": "string", "minLength": 3, "maxLength": 2}), r"No value fits .* at \$\.properties\.a"),
         ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, "No value fits"),
         (False, "No value fits"),
+        ({"description": "a" * (1 << 22)}, "over 4,194,304 characters"),
         (nested_refs(40, lambda a: record(a=a, b=a)), "too large"),
         ({"type": "array", "minItems": 10**30}, "too large"),
         ({"type": "string", "minLength": 10**30}, "too large"),

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-INPUTS = {"gguf": 40, "blocks": 100, "config": 200, "strings": 1000, "streams": 100, "reports": 12}
+INPUTS = {"schemas": 300, "gguf": 40, "blocks": 100, "config": 200, "strings": 1000, "streams": 100, "reports": 12}
 
 
 @pytest.mark.parametrize("name", INPUTS)

@@ -53,7 +53,7 @@ CASES = {
     "kv model --random-weights --task perplexity:length=4194305": "to 4194304",
     "kv model --random-weights --seeds 1001": "from 1 to 1000",
     "mask --vocab-size 1048577": "to 1048576",
-    "mask model --random-weights --regex '((a{1000}){1000}){1000}'": "too large to build",
+    "mask model --random-weights --regex '((a{1000}){1000}){1000}'": "too large",
     "mask model --random-weights --schema nested.json": "depth|nest",
     "draft model --random-weights --draft ngram:max_draft=16": "from 1 to 15",
     "draft model --random-weights --draft ngram:max_ngram=65": "from 1 to 64",

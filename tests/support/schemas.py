@@ -29,7 +29,9 @@ def random_schema(rng, depth):
 
     kinds = {
         "string": {"minLength": count, "maxLength": count, "pattern": lambda: rng.choice(PATTERNS)},
-        "integer": dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], lambda: rng.choice(BOUNDS)),
+        "integer": dict.fromkeys(
+            ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], lambda: rng.choice(BOUNDS)
+        ),
         "null": {},
         "boolean": {},
     }
@@ -68,4 +70,8 @@ def random_document(rng):
     joined = [{"oneOf": [first, alike]}, {"allOf": [first, alike]}, first | {"not": alike}]
     joined.append(first | {"if": alike, "then": random_schema(rng, 1)})
     schema = rng.choice(joined) if rng.random() < 0.4 else random_schema(rng, 2)
-    return schema | {"$defs": {"one": random_schema(rng, 1)}} | ({"$schema": rng.choice(DRAFTS)} if rng.random() < 0.25 else {})
+    return (
+        schema
+        | {"$defs": {"one": random_schema(rng, 1)}}
+        | ({"$schema": rng.choice(DRAFTS)} if rng.random() < 0.25 else {})
+    )

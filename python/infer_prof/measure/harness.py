@@ -4,7 +4,6 @@ Runtimes that fit in memory together form a group and take turns, request by req
 or slows down treats them alike.
 """
 
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -13,12 +12,11 @@ from typing import Any
 
 from infer_prof import host
 from infer_prof.measure.flags import Progress
-from infer_prof.measure.plan import FRESH_PREFIX_WORDS, Plan
+from infer_prof.measure.plan import Plan, fresh_request
 from infer_prof.measure.request_journal import RequestJournal
 from infer_prof.measure.results import Result
-from infer_prof.runtimes import prompts
 from infer_prof.runtimes.process import ProcessWorker
-from infer_prof.runtimes.protocol import Request, RuntimeSpec, Sample, Setup
+from infer_prof.runtimes.protocol import RuntimeSpec, Sample, Setup
 from infer_prof.runtimes.worker import Failure, Loaded, LocalWorker, Needs
 
 _MAX_GROUP_SIZE = 6
@@ -224,13 +222,13 @@ class Harness:
         last, self._last_worker = self._last_worker, worker
         if last is not None and last is not worker and (last.in_process or last.spec.runtime_type.is_server):
             time.sleep(_SETTLE_S)
-        # From the system, not from --seed: a server remembers prompts from one invocation to the next.
-        seed, text = secrets.randbits(63), self._plan.asked.prompt
-        if self._plan.needs_fresh_prefix:
-            text = f"{prompts.random_words(seed, FRESH_PREFIX_WORDS)}\n{text}"
+        plan = self._plan
+        request = fresh_request(
+            result.workload, plan.asked.prompt, plan.needs_fresh_prefix, samples is result.instrumented
+        )
         was_cold, worker.is_cold = worker.is_cold, False
         try:
-            sample = worker.call("run", Request(result.workload, seed, text, samples is result.instrumented))
+            sample = worker.call("run", request)
         except Failure as failure:
             return result.fail(failure)
         result.succeed(samples, sample)

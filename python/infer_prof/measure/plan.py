@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import secrets
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -18,10 +19,10 @@ from infer_prof.measure.settings import Runtimes, Settings
 from infer_prof.models import Source, describe, resolve
 from infer_prof.record import privacy
 from infer_prof.record.schema import ModelInfo
-from infer_prof.runtimes import policies, registry
+from infer_prof.runtimes import policies, prompts, registry
 from infer_prof.runtimes import policies as kv_specs
 from infer_prof.runtimes.native import LoadedModel, NativeOptions, NativeRuntime
-from infer_prof.runtimes.protocol import RuntimeSpec, Setup, Workload
+from infer_prof.runtimes.protocol import Request, RuntimeSpec, Setup, Workload
 from infer_prof.runtimes.torch.matrix import Scenario
 
 FRESH_PREFIX_WORDS = 4
@@ -135,3 +136,11 @@ def _labelled(specs: list[RuntimeSpec]) -> list[RuntimeSpec]:
         seen[spec.label] += 1
         result.append(spec if seen[spec.label] == 1 else replace(spec, label=f"{spec.label} #{seen[spec.label]}"))
     return result
+
+
+def fresh_request(workload: Workload, text: str | None, needs_prefix: bool, instrumented: bool = False) -> Request:
+    """Its seed is from the system, not from --seed: a server remembers prompts from one invocation to the next."""
+    seed = secrets.randbits(63)
+    if text is not None and needs_prefix:
+        text = f"{prompts.random_words(seed, FRESH_PREFIX_WORDS)}\n{text}"
+    return Request(workload, seed, text, instrumented)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
-from infer_prof._core import Checkpoint, Engine
+from infer_prof._core import Checkpoint, Engine, Plan
 from infer_prof.errors import ModelError, UnsupportedModelError
 from infer_prof.models.damage import with_cache_remedy
 from infer_prof.models.families import find_family
@@ -57,6 +57,13 @@ class Source(ABC):
             # Random weights can't stand in for a file whose own would be refused.
             as_stored = plan() if checkpoint else 0
             return as_stored if checkpoint and not is_random else plan(random_type=self.float_type)
+
+    def plan(self, weights: str | None, *, as_stored: bool = False) -> tuple[Spec, Plan]:
+        """What runs would cost, from `preview` alone."""
+        spec, checkpoint = self.preview()
+        random_type = None if checkpoint else self.float_type
+        with self.offering_another_runtime():
+            return spec, Plan(spec.to_json(), checkpoint, as_stored=as_stored, weights=weights, random_type=random_type)
 
     @property
     def float_type(self) -> str:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,10 +79,13 @@ class Calibration:
         identity = [_FORMAT, _core.VERSION, name, version, self._options, here, self.threads, self.threads_given]
         self.name = privacy.digest(identity)[:16]
         self._path = files.cache_folder("calibration") / f"{self.name}.json"
-        self._prices: dict[str, Price] = {}
+
+    @cached_property
+    def _prices(self) -> dict[str, Price]:
         with suppress(OSError, ValueError):  # Then it is measured again.
             if not self.is_fresh and time.time() - self._path.stat().st_mtime < _KEPT_S:
-                self._prices = TypeAdapter(dict[str, Price]).validate_json(self._path.read_bytes())
+                return TypeAdapter(dict[str, Price]).validate_json(self._path.read_bytes())
+        return {}
 
     def prices(self, groups: Iterable[str], float_type: str, hidden_size: int) -> dict[str, Price]:
         """Measures those that it lacks. torch runs everything in `float_type`."""
@@ -93,7 +97,7 @@ class Calibration:
             if group + shape not in self._prices:
                 self.progress(f"Calibrating {self.runtime.runtime_type.name}, once for this machine: {group}")
                 measured = self._measure(group, probe, found.get(SMALL))
-                self._prices |= {name + shape: price for name, price in measured.items()}
+                self._prices.update({name + shape: price for name, price in measured.items()})
                 with suppress(OSError, InferProfError):  # It only saves time.
                     self._path.parent.mkdir(parents=True, exist_ok=True)
                     files.write_atomically(self._path, json.dumps(self._prices).encode())

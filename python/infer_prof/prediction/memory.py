@@ -4,13 +4,13 @@ import bisect
 from collections.abc import Callable
 from dataclasses import replace
 
+from infer_prof.defaults import GGML_CONTEXT_STEP
+from infer_prof.models.spec import Delta
 from infer_prof.prediction.work import Work
 from infer_prof.record.predictions import Memory
 from infer_prof.runtimes.protocol import Workload
 
 _F32_BYTES, _KV_BYTES = 4, 2
-# llama.cpp rounds a sequence's cache to this.
-_CONTEXT_STEP = 256
 # The buffers of a pass, in rows of the hidden size and of the FFN's width.
 _BUFFERS = {"native": (6, 1.5), "torch": (6, 3)}
 _GGML_BUFFERS = (4, 3)
@@ -36,7 +36,7 @@ def _kv_bytes(work: Work, tokens: int) -> float:
     """Of one sequence. The native engine's is its own count."""
     if work.name == "native":
         return work.plan.state_bytes(tokens - 1)
-    step, ahead = (1, 0) if work.name == "torch" else (_CONTEXT_STEP, work.chunk)
+    step, ahead = (1, 0) if work.name == "torch" else (GGML_CONTEXT_STEP, work.chunk)
     owners = [layer for layer in work.spec.attentions if layer.kv_source is None]
     entries = [-(-min(tokens, layer.window + ahead if layer.window else tokens) // step) * step for layer in owners]
     values = sum(count * 2 * layer.kv_heads * layer.head_dim for count, layer in zip(entries, owners, strict=True))
@@ -50,7 +50,12 @@ def _scratch_bytes(work: Work, workload: Workload, on_gpu: bool) -> float:
     width = max(layer.ffn.width or 0 for layer in spec.layers)
     if spec.moe and work.name != "native":  # The native engine takes a few experts at a time.
         width, narrow = max(width, spec.moe.top_k * spec.moe.width), narrow + spec.moe.top_k
-    values = rows * (narrow * spec.hidden_size + wide * width)
+    deltas = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Delta)]
+    # A recurrence's q, k and v before and after its convolution, its gate and its output.
+    recurrent = max(
+        (4 * each.key_heads * each.key_dim + 4 * each.value_heads * each.value_dim for each in deltas), default=0
+    )
+    values = rows * (narrow * spec.hidden_size + wide * width + recurrent * (work.name == "native"))
     if work.name not in _BUFFERS:  # The attention mask, and without flash attention the scores.
         heads = max((layer.heads for layer in spec.attentions), default=0)
         values += rows * tokens * (0.5 if getattr(work.runtime.options, "flash_attn", None) is not False else 1 + heads)

@@ -3,12 +3,14 @@
 import functools
 import json
 import math
+import statistics
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, NamedTuple
 
 from infer_prof.analysis import floors
+from infer_prof.prediction import devices
 from infer_prof.prediction.calibration import Price, units
 from infer_prof.prediction.devices import Device
 from infer_prof.prediction.work import EXPERTS, FLOATS, SMALL, Op
@@ -17,6 +19,7 @@ from infer_prof.record.schema import Ceilings
 
 # Nine in ten times lie within this factor of the prediction: see docs/predict.md.
 _CALIBRATED_SPREAD = 1.4
+_CPU_FLOP_S = 1e12
 
 
 class Prices(ABC):
@@ -92,13 +95,27 @@ class Constants(NamedTuple):
     """The same for keys and values."""
     call_s: float
     """For each operation."""
-    dequantise_s: float
-    """For each quantised weight that a step reads, at a bandwidth of 1 TB/s."""
+    step_share: float
+    score_share: float
+    """Of the peak, for a step's quantised products and for its attention. These add to its reading."""
     float_share: float
     quantised_share: float
     expert_share: float
     attention_share: float
     """Of the peak, in a pass of many tokens."""
+
+
+def _step_peak(device: Device) -> float:
+    """No CPU has a nominal peak, so all are fitted as one. A GPU without one is like others of its bandwidth."""
+    if device.kind == "cpu":
+        return _CPU_FLOP_S
+    return 1e12 * (device.tflop_s or _usual_ratio(device.kind) * (device.bandwidth_gb_s or 0))
+
+
+@functools.cache
+def _usual_ratio(kind: str) -> float:
+    rows = (row for row in devices.table().values() if row["kind"] == kind and row["tflop_s"])
+    return statistics.median(float(row["tflop_s"]) / float(row["bandwidth_gb_s"]) for row in rows)
 
 
 @dataclass
@@ -122,7 +139,9 @@ class Published(Prices):
         step_s = op.calls * own.call_s + op.stored_bytes / bytes_s / (
             own.kv_share if op.component == "attention" else own.read_share
         )
-        step_s += is_quantised * (op.flops - op.more_flops) / 2 * own.dequantise_s * 1e12 / bytes_s
+        if is_quantised or op.component == "attention":
+            share = own.step_share if is_quantised else own.score_share
+            step_s += (op.flops - op.more_flops) / (share * _step_peak(self.device))
         if not op.more_flops or op.group == SMALL:
             return step_s
         share = own.attention_share if not op.is_product else own.quantised_share if is_quantised else own.float_share

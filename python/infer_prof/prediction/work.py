@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from infer_prof import _core
+from infer_prof import defaults
 from infer_prof.analysis.breakdown import PRODUCTS
 from infer_prof.models import GgufSource, Source
 from infer_prof.models.spec import Attention
@@ -29,7 +29,6 @@ _KV_BITS = {
     "q4_0": 4.5,
     "iq4_nl": 4.5,
 }
-_DEFAULT_CHUNK = 512
 # A plan has a real pass's buffers. Beyond so many rows, reading the weights once more costs nothing to speak of.
 _MOST_PLANNED_ROWS = 2048
 
@@ -67,18 +66,10 @@ class Work:
     weights: str | None
 
     def __post_init__(self) -> None:
-        self.spec, checkpoint = self.source.preview()
         self.name, options = self.runtime.runtime_type.name, self.runtime.options
-        with self.source.offering_another_runtime():
-            self.plan = _core.Plan(
-                self.spec.to_json(),
-                checkpoint,
-                as_stored=self.name != "native",
-                weights=self.weights,
-                random_type=None if checkpoint else self.source.float_type,
-            )
+        self.spec, self.plan = self.source.plan(self.weights, as_stored=self.name != "native")
         own_chunk = {"native": self.plan.pass_tokens, "torch": self.spec.context_length}
-        self.chunk: int = own_chunk.get(self.name) or getattr(options, "batch_size", None) or _DEFAULT_CHUNK
+        self.chunk: int = own_chunk.get(self.name) or getattr(options, "batch_size", None) or defaults.GGML_BATCH_SIZE
         kv_type = self.weight_type if self.name == "torch" else getattr(options, "kv_type", None)
         self.kv_scale = _KV_BITS.get(kv_type or "f16", 16) / 16
         self.policy = getattr(options, "kv", None)
@@ -100,8 +91,6 @@ class Work:
     def prefill(self, workload: Workload, *, without_last_layer: bool = False) -> list[Op]:
         """Of all sequences."""
         laps = self.plan.prefill(workload.depth, workload.prompt_tokens, min(self.chunk, _MOST_PLANNED_ROWS))
-        if self.name != "native":
-            laps = self._with_last_attention(laps)
         ops = self._summed(self._within(laps, without_last_layer), None, self._aliases)
         return [op.times(workload.batch) for op in ops]
 
@@ -117,14 +106,6 @@ class Work:
         if self.policy:
             laps = compressed.under(self.policy, self.spec, context, depth, laps)
         return self._summed(laps, workload.batch, self._aliases)
-
-    def _with_last_attention(self, laps: list[Any]) -> list[Any]:
-        """Other runtimes drop unwanted rows only after the last attention, which then costs what a like one does."""
-        last, mixers = len(self.spec.layers) - 1, [layer.mixer for layer in self.spec.layers]
-        if (like := mixers.index(mixers[last])) == last:
-            return laps
-        copies = [lap | {"layer": last} for lap in laps if (lap["layer"], lap["component"]) == (like, "attention")]
-        return [lap for lap in laps if (lap["layer"], lap["component"]) != (last, "attention")] + copies
 
     def _within(self, laps: list[Any], without_last_layer: bool) -> list[Any]:
         return [lap for lap in laps if not without_last_layer or lap["layer"] in range(len(self.spec.layers) - 1)]

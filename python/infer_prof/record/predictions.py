@@ -6,6 +6,8 @@ from typing_extensions import NotRequired, TypedDict
 
 from infer_prof.record.schema import Estimate
 
+DOES_NOT_FIT = "It does not fit."
+CURVE_PROMPT_TOKENS = 512
 Basis = Literal["calibrated", "scaled", "published"]
 """A calibration on this machine; the same, scaled by another CPU's ceilings; or a fit to others' measurements."""
 

@@ -111,10 +111,7 @@ class NativeRuntime(Runtime[NativeOptions]):
         return likelihood.perplexity(self.model._engine.session().feed_all(ids), ids)
 
     def _planned(self, file_type: str) -> list[Converted]:
-        spec, checkpoint = self.source.preview()
-        plan = _core.Plan(
-            spec.to_json(), checkpoint, weights=file_type, random_type=None if checkpoint else self.source.float_type
-        )
+        _, plan = self.source.plan(file_type)
         found: dict[tuple[int | None, str], Converted] = {}
         for lap in (lap for lap in plan.step(0, self._batch) if lap["dtype"] and lap["component"] != "moe_router"):
             layer, component = key = lap["layer"], lap["component"]

@@ -103,8 +103,8 @@ impl Automaton {
         Ok((PyArray1::from_iter(py, survey.distances.iter().map(|each| each.map_or(-1, i64::from))), survey.edges))
     }
 
-    fn min_budget(&self, py: Python) -> Option<usize> {
-        py.detach(|| self.inner.distance(0))
+    fn min_budget(&self, py: Python) -> PyResult<Option<usize>> {
+        py.detach(|| self.inner.distance(0)).map_err(raise)
     }
 
     fn reaches(&self, py: Python, states: Ints, remaining: Ints) -> PyResult<Vec<bool>> {

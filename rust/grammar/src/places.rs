@@ -65,6 +65,8 @@ pub struct Places {
     pub bounds: Vec<Bounds>,
     /// The tokens that have been looked at.
     pub steps: usize,
+    /// Searches give up beyond it.
+    pub most_places: usize,
     nodes: Vec<Node>,
     numbers: HashMap<(Spot, Place), Place>,
     /// By lexeme and state.
@@ -77,7 +79,18 @@ impl Places {
     pub fn new(grammar: Grammar, vocabulary: Arc<Vocabulary>) -> Self {
         let nodes = vec![Node { spot: Spot::Done, then: DONE, length: 0, moves: None }];
         let (bounds, (steps, numbers, walks, walk_bytes, move_bytes)) = (vec![Bounds::AT_END], Default::default());
-        Self { grammar: grammar.into(), vocabulary, bounds, steps, nodes, numbers, walks, walk_bytes, move_bytes }
+        Self {
+            grammar: grammar.into(),
+            vocabulary,
+            bounds,
+            steps,
+            most_places: 0,
+            nodes,
+            numbers,
+            walks,
+            walk_bytes,
+            move_bytes,
+        }
     }
 
     pub fn start_of_lexeme(&mut self, lexeme: u32) -> Option<Place> {
@@ -118,7 +131,9 @@ impl Places {
             }
             Spot::Group { group, after: After::Member, at, .. } => grammar.rest(&grammar.groups[group as usize], at, 0),
             Spot::Group { group, after, at, .. } => {
-                grammar.rest_without_comma(&grammar.groups[group as usize], at, (after != After::Bracket).into())
+                let length =
+                    grammar.rest_without_comma(&grammar.groups[group as usize], at, (after != After::Bracket).into());
+                if after == After::Quote && length != NEVER { length - 1 } else { length }
             }
         }
     }

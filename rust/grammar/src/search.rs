@@ -15,6 +15,10 @@ use crate::places::{DONE, Place, Places};
 use crate::vocabulary::ROOT;
 
 pub const FAR: u32 = u32::MAX;
+/// The searches for one question give up when they have added so many places, or when there are so many in all. Only
+/// choices of like length that nest deeply come near. The bounds still hold, and so does the mask's guarantee.
+const MAX_NEW_PLACES: usize = 1 << 20;
+const MAX_PLACES: usize = 1 << 23;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
@@ -59,7 +63,11 @@ impl Search {
 }
 
 impl Places {
-    /// Afterwards, its bounds give the same answer.
+    pub fn begin_question(&mut self) {
+        self.most_places = MAX_PLACES.min(self.bounds.len() + MAX_NEW_PLACES);
+    }
+
+    /// False also where a search gave up.
     pub fn is_within(&mut self, place: Place, tokens: u32) -> bool {
         let is_open = |bounds: Bounds| bounds.least <= tokens && tokens < bounds.most;
         if is_open(self.bounds[place as usize]) {
@@ -77,9 +85,11 @@ impl Places {
         self.bounds[place as usize].most <= tokens
     }
 
-    pub fn distance(&mut self, place: Place) -> u32 {
+    /// None where the search gave up.
+    pub fn distance(&mut self, place: Place) -> Option<u32> {
         self.search(place, 0, FAR);
-        self.bounds[place as usize].most
+        let Bounds { least, most, .. } = self.bounds[place as usize];
+        (least >= most).then_some(most)
     }
 
     /// Takes in what has been learnt of the places that follow.
@@ -122,7 +132,7 @@ impl Places {
         while let Some(search) = searches.last_mut() {
             let first = search.waiting.peek().map_or((FAR, FAR, 0, DONE), |first| first.0);
             let (estimate, most, tokens, place) = first;
-            if estimate >= search.bound() || search.best.0 < search.enough {
+            if estimate >= search.bound() || search.best.0 < search.enough || self.bounds.len() > self.most_places {
                 self.learn(search, estimate.min(search.bound()));
                 searches.pop();
                 continue;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use infer_prof_core::decode::mask::{Fitting, Graph};
+use infer_prof_core::Result;
+use infer_prof_core::decode::mask::{Fitting, Graph, too_large};
 
 use crate::places::{Place, Places, Tokens};
 use crate::search::FAR;
@@ -69,24 +70,28 @@ impl Graph for States {
         self.sets[state].iter().any(|&place| self.places.is_goal(place))
     }
 
-    fn distance(&mut self, state: usize) -> Option<usize> {
-        let distances = self.sets[state].iter().map(|&place| self.places.distance(place));
-        distances.min().filter(|&distance| distance != FAR).map(wide)
+    fn distance(&mut self, state: usize) -> Result<Option<usize>> {
+        self.places.begin_question();
+        let distances: Option<Vec<_>> = self.sets[state].iter().map(|&place| self.places.distance(place)).collect();
+        let distances = distances.ok_or_else(|| too_large("it has too many ways to find its smallest budget"))?;
+        Ok(distances.into_iter().min().filter(|&distance| distance != FAR).map(wide))
     }
 
     fn reaches(&mut self, state: usize, tokens: usize) -> bool {
+        self.places.begin_question();
         self.sets[state].iter().any(|&place| self.places.is_within(place, narrow(tokens)))
     }
 
     fn fitting(&mut self, state: usize, remaining: usize) -> Fitting<'_> {
         let Some(after) = remaining.checked_sub(1) else { return Fitting { sets: Vec::new(), remaining: 0..=0 } };
         self.look_onward(state);
+        self.places.begin_question();
         let (mut least, mut most) = (1, usize::MAX);
         self.onward.retain(|&(place, _)| {
             let (fits, bounds) = (self.places.is_within(place, narrow(after)), self.places.bounds[place as usize]);
             match fits {
                 true => least = least.max(wide(bounds.most) + 1),
-                false => most = most.min(wide(bounds.least)),
+                false => most = most.min(wide(bounds.least).max(remaining)),
             }
             fits
         });
@@ -103,7 +108,9 @@ impl Graph for States {
             next.dedup();
             std::mem::swap(&mut now, &mut next);
         }
-        let fits = now.iter().any(|&place| self.places.is_within(place, after));
+        self.places.begin_question();
+        let fits = now.iter().any(|&place| self.places.bounds[place as usize].most <= after)
+            || now.iter().any(|&place| self.places.is_within(place, after));
         fits.then(|| self.number(&now) as usize)
     }
 

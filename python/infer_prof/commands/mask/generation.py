@@ -58,7 +58,14 @@ def is_valid(schema: Any, text: str) -> bool:
         kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
         # Without a registry of its own, a validator would fetch what a $ref names.
         return bool(kind(schema, registry=referencing.Registry(), format_checker=kind.FORMAT_CHECKER).is_valid(value))
-    except (re.error, Unresolvable, jsonschema.exceptions.UnknownType, AttributeError, TypeError) as error:
+    except (
+        re.error,
+        Unresolvable,
+        jsonschema.exceptions.UnknownType,
+        AttributeError,
+        TypeError,
+        RecursionError,
+    ) as error:
         raise InferProfError(
             f"The jsonschema library, which judges the outputs, can't use the schema ({str(error)[:200]}). "
             "Name its draft in $schema, and write patterns that Python reads."

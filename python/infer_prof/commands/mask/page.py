@@ -120,7 +120,10 @@ def _generation(generation: MaskGeneration, budget: int) -> Iterator[Block]:
     yield Heading("Summary", f"of the {generation['constraint']} · within {counted(budget, 'token')}")
     yield table(
         "rules",
-        ({"budget": budget, "prompt_tokens": generation["prompt_tokens"], "budget_overrides": None, **rule} for rule in rules),
+        (
+            {"budget": budget, "prompt_tokens": generation["prompt_tokens"], "budget_overrides": None, **rule}
+            for rule in rules
+        ),
         *(label("name", "", lambda row: RULES.get(row["name"], row["name"])), Column("outputs", "outputs")),
         *(Column("complete", "complete", rounded), Column("valid", "valid", rounded)),
         *(Column("mean_tokens", "tokens", number), Column("budget_overrides", "budget chose", number)),

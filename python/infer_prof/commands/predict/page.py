@@ -10,6 +10,7 @@ from infer_prof.pages.charts import Chart, axis, log_axis, plot, series, whisker
 from infer_prof.pages.charts import label as tooltip
 from infer_prof.pages.text import count, counted, duration, interval, joined, number, rounded, signed, size
 from infer_prof.record import names
+from infer_prof.record.predictions import CURVE_PROMPT_TOKENS, DOES_NOT_FIT
 from infer_prof.record.schema import PHASES
 from infer_prof.views import overview, predicted
 
@@ -91,7 +92,7 @@ def _remarks(titled: list[tuple[Row, str]]) -> Iterator[Block]:
         (remark, title)
         for each, title in titled
         for remark in dict.fromkeys([predicted.BASES.get(each["basis"]), *each["notes"], *each["missing"].values()])
-        if remark and remark != "It does not fit."
+        if remark and remark != DOES_NOT_FIT
     ]
     rows = [
         (
@@ -156,7 +157,7 @@ def charts(data: Data) -> Iterator[Chart]:
     for phase in PHASES:
         traces = []
         for place, (each, title) in enumerate(_titled(data)):
-            fed = min(each["settings"]["prompt_tokens"], 512)
+            fed = min(each["settings"]["prompt_tokens"], CURVE_PROMPT_TOKENS)
             rates: dict[int, Any] = {
                 point["depth"] + fed: rate for point in each["curve"] if (rate := point[f"{phase}_tok_s"])
             }

@@ -18,7 +18,7 @@ from infer_prof.models import describe
 from infer_prof.prediction import devices
 from infer_prof.prediction.predictor import Predictor
 from infer_prof.prediction.work import Work
-from infer_prof.record.predictions import SpeedPrediction
+from infer_prof.record.predictions import DOES_NOT_FIT, SpeedPrediction
 from infer_prof.runtimes import policies, registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
 
@@ -80,9 +80,7 @@ def _check(prediction: SpeedPrediction, work: Work, workload: Workload, asked: P
     """Each runs alone, as it was calibrated. A GGUF that is on this machine brings its own weights."""
     prediction["measured"], is_random = None, work.source.format != "gguf" or not work.source.weights_cached()
     if not prediction["fits"] or (is_random and work.name not in ("native", "torch")):
-        reason = (
-            f"To be checked, {work.name} needs the GGUF on this machine." if prediction["fits"] else "It does not fit."
-        )
+        reason = f"To be checked, {work.name} needs the GGUF on this machine." if prediction["fits"] else DOES_NOT_FIT
         prediction["missing"]["measured"] = reason
         return
     sizes: dict[str, Any] = asdict(workload) | {"threads": asked.threads, "repeat": _CHECK_REPEAT}

@@ -5,8 +5,9 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import optuna
@@ -22,13 +23,14 @@ from infer_prof.measure.flags import Progress
 from infer_prof.measure.settings import Settings
 from infer_prof.models import Source, resolve
 from infer_prof.record import privacy
+from infer_prof.runtimes.process import ProcessWorker
 from infer_prof.runtimes.protocol import Facts, RuntimeSpec
 from infer_prof.runtimes.worker import Failure
 
-_TRIAL_REQUESTS = 2
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 10
-# A trial whose warm-up takes this many times the best one's gets no more requests.
-_HOPELESS = 1.5
+_MOST_REQUESTS = 3
+_LEAST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 3, 10
+# A trial gets another request while it is within this factor of the best, and the factor shrinks with each.
+_CLOSE = 1.25
 # The search ends after so many fresh trials without this gain, or when it keeps proposing known ones.
 _PATIENCE, _LEAST_GAIN, _MOST_REPEATS = 3, 1.02, 30
 _LOSS_TOKENS, _LOSS_CHARACTERS = 256, 4096
@@ -51,25 +53,39 @@ def run(asked: Tune, progress: Progress) -> Data:
     }
     settings |= {"seconds": asked.seconds, "max_loss": asked.max_loss, "load_noise": defaults.LOAD_NOISE}
     data: Data = recording.begin("tune", settings, planned.setup.threads) | {"model": planned.model}
-    search = _Search(asked, planned, specs[0], data, progress)
-    with recording.keeping_finished(data, lambda: True):
-        search.explore()
-        search.confirm()
+    spare: list[ProcessWorker] = []
+    try:
+        search = _Search(asked, planned, specs[0], data, progress, spare)
+        with recording.keeping_finished(data, lambda: True):
+            search.explore()
+            search.confirm()
+    finally:
+        for worker in spare:
+            with suppress(Failure):
+                worker.stop(1)
     data["tune"] = search.result()
     return data
 
 
 class _Search:
-    def __init__(self, asked: Tune, planned: plan.Plan, start: RuntimeSpec, data: Data, progress: Progress) -> None:
+    def __init__(
+        self,
+        asked: Tune,
+        planned: plan.Plan,
+        start: RuntimeSpec,
+        data: Data,
+        progress: Progress,
+        spare: list[ProcessWorker],
+    ) -> None:
+        self._subject = partial(Subject, text=asked.prompt, spare=spare)
         self._asked, self._data, self._progress, self._begun_s = asked, data, progress, time.monotonic()
         self._trials: list[Trial] = []
         self._choices: list[Choice] = []
         self._facts: dict[int, Facts] = {}
         self._confirmation: Confirmation | None = None
-        self._perplexity, self._warm_up_s, self._peak_bytes = math.nan, math.inf, 0
-        self._trial_s, workload = 0.0, planned.workloads[0]
+        self._perplexity, self._peak_bytes, self._loading_s, workload = math.nan, 0, math.inf, planned.workloads[0]
         try:
-            self._time({}, Subject(start, planned.setup, workload, asked.prompt))
+            self._time({}, self._subject(start, planned.setup, workload))
         except Failure as failure:
             raise failure.bad_input or InferProfError(f"{start.label} can't run as given. {failure.reason}") from None
         known = self._facts[0], data["machine"], asked.max_loss is not None, asked.prompt is not None, progress
@@ -92,11 +108,13 @@ class _Search:
 
     def _time(self, choice: Choice, subject: Subject) -> None:
         self._progress(f"Trial {len(self._trials) + 1}: {subject.spec.label} -t {subject.workload.threads}")
-        with closing(subject):
-            begun_s, first_s = time.monotonic(), subject.start()
-            is_hopeless = first_s > _HOPELESS * self._warm_up_s
-            times_s = [first_s] if is_hopeless else [subject.request() for _ in range(_TRIAL_REQUESTS)]
-            (facts, peak_bytes), self._trial_s = subject.facts(), time.monotonic() - begun_s
+        with subject:
+            begun_s, times_s = time.monotonic(), [subject.request()]
+            self._loading_s = min(self._loading_s, max(time.monotonic() - begun_s - times_s[0], 0))
+            best_s = self._seconds(self._best) if self._trials else math.inf
+            while len(times_s) < _MOST_REQUESTS and _is_close(times_s, best_s):
+                times_s.append(subject.request())
+            facts, peak_bytes = subject.facts()
             threads = facts.threads or subject.workload.threads
             trial = Trial(
                 runtime=subject.spec.label, threads=threads, status="ok", reason=None, latency_s=times_s, loss=None
@@ -110,14 +128,14 @@ class _Search:
                 if choice and not loss <= most:
                     trial["status"], trial["reason"] = "dropped", f"Its perplexity is {loss:.3g}% higher."
         if trial["status"] == "ok":
-            self._warm_up_s, self._peak_bytes = min(self._warm_up_s, first_s), max(self._peak_bytes, peak_bytes or 0)
+            self._peak_bytes = max(self._peak_bytes, peak_bytes or 0)
         self._facts[len(self._trials)] = facts
         self._note(choice, trial)
 
     def _try(self, choice: Choice) -> None:
         subject = None
         try:
-            subject = Subject(*self._space.settings(choice), self._asked.prompt)
+            subject = self._subject(*self._space.settings(choice))
             if (reason := self._space.objection(choice, self._seconds(self._best))) is None:
                 return self._time(choice, subject)
             status: Any = "dropped"
@@ -132,10 +150,13 @@ class _Search:
         )
 
     def _moves(self) -> Iterator[Choice]:
-        """Each setting in turn, from the best so far. Most settings gain the same whatever the others are."""
+        """The likeliest mix, and then each setting in turn from the best so far, since most gain on their own."""
+        yield self._space.likeliest()
         for key, others in self._space.values.items():
             for value in others:
                 yield self._choices[self._best] | {key: value}
+        for key in self._space.likeliest():
+            yield self._choices[self._best] | {key: KEPT}
 
     def explore(self) -> None:
         """After those moves, Optuna looks for settings that only win together."""
@@ -153,7 +174,7 @@ class _Search:
             choice = {key: value for key, value in proposed.params.items() if value != KEPT}
             if choice in self._choices:
                 repeats += 1
-            elif self._left_s() < self._trial_s + self._confirming_s() and len(self._trials) > 1:
+            elif self._left_s() < self._needed_s() and len(self._trials) > 1:
                 message = "The time ran out before the search had settled. Raise --seconds, or lower -p or -n."
                 return warnings.add(self._data, "out_of_time", message)
             else:
@@ -165,17 +186,19 @@ class _Search:
             study.tell(proposed, self._seconds(self._choices.index(choice)) if choice in self._choices else math.inf)
         return None
 
-    def _confirming_s(self) -> float:
-        return 2 * self._trial_s + (_LEAST_ROUNDS - _TRIAL_REQUESTS) * 2 * self._seconds(0)
+    def _needed_s(self) -> float:
+        """For one more trial, and the shortest confirmation."""
+        best_s = self._seconds(self._best)
+        return 3 * self._loading_s + 2 * best_s + _LEAST_ROUNDS * (self._seconds(0) + best_s)
 
     def confirm(self) -> None:
         """The best of many noisy trials flatters itself, so none of their times count here."""
         if not (best := self._best):
             return
-        pair = [Subject(*self._space.settings(self._choices[index]), self._asked.prompt) for index in (0, best)]
+        pair = [self._subject(*self._space.settings(self._choices[index])) for index in (0, best)]
         found = self._confirmation = Confirmation(trial=best, start_s=[], best_s=[])
         has_room = 2 * self._peak_bytes < 0.8 * host.available_memory_bytes()
-        with closing(pair[0]), closing(pair[1]):
+        with pair[0], pair[1]:
             try:
                 for number in range(_MOST_ROUNDS):
                     if number >= _LEAST_ROUNDS and self._is_settled(found):
@@ -183,7 +206,7 @@ class _Search:
                     self._progress(f"Confirming the best against the start, round {number + 1}")
                     for side in (0, 1)[:: -1 if number % 2 else 1]:
                         if not has_room:
-                            pair[1 - side].close()
+                            pair[1 - side].stop()
                         found["best_s" if side else "start_s"].append(pair[side].request())
             except Failure as failure:
                 self._confirmation = None
@@ -192,8 +215,9 @@ class _Search:
     def _is_settled(self, found: Confirmation) -> bool:
         """Stopping at the first significant round would raise false claims, so only a gain far beyond doubt does."""
         speedup = section.tried_speedup(found, defaults.LOAD_NOISE)
-        assert speedup and speedup["low"]
-        return self._left_s() < found["start_s"][-1] + found["best_s"][-1] or speedup["low"] ** 2 > speedup["value"] > 1
+        if speedup and speedup["low"] and speedup["low"] ** 2 > speedup["value"] > 1:
+            return True
+        return len(found["best_s"]) >= _USUAL_ROUNDS and self._left_s() < found["start_s"][-1] + found["best_s"][-1]
 
     def result(self) -> Tuning:
         found = self._confirmation
@@ -207,6 +231,10 @@ class _Search:
             "trials": self._trials,
             "confirmation": found,
         }
+
+
+def _is_close(times_s: list[float], best_s: float) -> bool:
+    return abs(math.log(statistics.median(times_s)) - math.log(best_s)) < math.log(_CLOSE) / len(times_s)
 
 
 def _source(start: RuntimeSpec, planned: plan.Plan, facts: Facts) -> Source | None:

@@ -51,11 +51,8 @@ class Space:
         counts = {cores, host.performance_cores(), cores // 2, 3 * cores // 4, int(min(cpus, host.cpu_quota() or cpus))}
         values: dict[str, tuple[Any, list[Any]]] = {"threads": (self.facts.threads, sorted(counts - {0}, reverse=True))}
         if name in ("llama.cpp", "ollama"):
-            # All that hold the whole prompt are one setting.
-            whole = min(
-                (each for each in _BATCH_SIZES if each >= self.workload.prompt_tokens), default=_BATCH_SIZES[-1]
-            )
-            own = used["batch_size"] or 512
+            whole = self._whole_batch
+            own = used["batch_size"] or defaults.GGML_BATCH_SIZE
             sizes = [each for each in _BATCH_SIZES[::-1] if each <= whole]
             values["batch_size"] = whole if own >= self.workload.prompt_tokens else own, sizes
             if self.facts.device != "gpu" and (
@@ -82,6 +79,17 @@ class Space:
             if (others := [str(each) for each in listed if each != own_value])
             and (self.allows_loss or key not in LOSSY)
         }
+
+    def likeliest(self) -> Choice:
+        """All cores, the whole prompt in one pass and fused attention, where the start has something else."""
+        usual = {"threads": str(host.default_threads()), "flash_attn": "on", "attn": "sdpa"}
+        usual["batch_size"] = str(self._whole_batch)
+        return {key: value for key, value in usual.items() if value in self.values.get(key, ())}
+
+    @property
+    def _whole_batch(self) -> int:
+        """All that hold the whole prompt are one setting."""
+        return min((each for each in _BATCH_SIZES if each >= self.workload.prompt_tokens), default=_BATCH_SIZES[-1])
 
     def settings(self, choice: Choice) -> tuple[RuntimeSpec, Setup, Workload]:
         spec, setup, workload = self.start, self.setup, self.workload

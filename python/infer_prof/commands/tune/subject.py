@@ -1,14 +1,12 @@
-"""One set of settings in a process of its own, so that a crash ends only its trial."""
+"""One set of settings in a worker process, so that a crash ends only its trial."""
 
-import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from infer_prof.measure.plan import FRESH_PREFIX_WORDS
-from infer_prof.runtimes import prompts
+from infer_prof.measure.plan import fresh_request
 from infer_prof.runtimes.process import ProcessWorker
-from infer_prof.runtimes.protocol import Facts, Request, RuntimeSpec, Sample, Setup, Workload
+from infer_prof.runtimes.protocol import Facts, RuntimeSpec, Sample, Setup, Workload
 from infer_prof.runtimes.worker import Failure
 
 _CLOSE_GRACE_S = 10.0
@@ -22,28 +20,28 @@ class Subject:
     setup: Setup
     workload: Workload
     text: str | None
+    spare: list[ProcessWorker]
+    """Idle processes. To start one can take longer than a trial."""
     _worker: ProcessWorker | None = None
 
     def call(self, method: str, *args: object) -> Any:
         assert self._worker
-        return self._worker.call(method, *args)
-
-    def start(self) -> float:
-        """Loads it, and returns the time of a request that warms it up."""
-        self._worker = ProcessWorker()
-        self.call("open", self.spec, self.setup)
-        self.call("load")
-        self.call("prepare", self.workload)
-        return self.request()
+        try:
+            return self._worker.call(method, *args)
+        except Failure:
+            self.stop()
+            raise
 
     def request(self) -> float:
         """The time of a whole one. An answer that a server ended early is taken on to its full length."""
         if self._worker is None:
-            self.start()
-        seed, text = secrets.randbits(63), self.text
-        if text is not None and self.spec.runtime_type.is_server:
-            text = f"{prompts.random_words(seed, FRESH_PREFIX_WORDS)}\n{text}"
-        sample: Sample = self.call("run", Request(self.workload, seed, text))
+            self._worker = self.spare.pop() if self.spare else ProcessWorker()
+            self.call("open", self.spec, self.setup)
+            is_cold = self.call("load").is_cold
+            self.call("prepare", self.workload)
+            if is_cold:
+                self.request()
+        sample: Sample = self.call("run", fresh_request(self.workload, self.text, self.spec.runtime_type.is_server))
         first_s, last_s = sample.arrivals_s[0], sample.arrivals_s[-1]
         if sample.new_tokens == 1 < self.workload.new_tokens:
             raise Failure("The model stopped at its first token. Give a --prompt that it answers at length.")
@@ -54,7 +52,25 @@ class Subject:
         found: tuple[Facts, int | None] = self.call("facts")
         return found
 
-    def close(self) -> None:
+    def __enter__(self) -> "Subject":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._release()
+        finally:
+            self.stop()
+
+    def _release(self) -> None:
+        """torch keeps its settings for as long as its process lives."""
+        if self._worker and self.spec.runtime_type.name != "torch":
+            with suppress(Failure):
+                self.call("close")
+                self.spare.append(self._worker)
+                self._worker = None
+
+    def stop(self) -> None:
         worker, self._worker = self._worker, None
         with suppress(Failure):
             if worker:

@@ -170,7 +170,9 @@ AMPLE = np.full(1, 2**62, np.int64)
 """As the remaining tokens, it leaves only the rule that the output stays a valid prefix."""
 
 
-def vocabulary_of(tokenizer: Any, vocab_size: int | None = None, stop_ids: Iterable[int] | None = None) -> tokens.Vocabulary:
+def vocabulary_of(
+    tokenizer: Any, vocab_size: int | None = None, stop_ids: Iterable[int] | None = None
+) -> tokens.Vocabulary:
     origin = tokens.origin_of(tokenizer)
     vocab_size = whole("vocab_size", tokens.width(origin) if vocab_size is None else vocab_size, 1, MAX_VOCAB_SIZE)
     known_stops = [token for token in origin.stop_ids if token < vocab_size]

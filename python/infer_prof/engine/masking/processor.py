@@ -71,7 +71,7 @@ class MaskLogitsProcessor(LogitsProcessor):
         states, remaining, overrides, has_ended = np.array(places, np.int64).reshape(-1, 4).T.copy()
         masked = self._masked(scores, states, remaining)
         if has_ended.any():
-            ended = np.ix_(np.flatnonzero(has_ended), self._automaton.stop_ids)
+            ended = np.ix_(np.flatnonzero(has_ended), np.array(self._automaton.stop_ids))
             masked[ended] = scores.detach()[ended]
         best = masked.amax(dim=1)
         if (best == -math.inf).any():

@@ -8,6 +8,7 @@ from typing import Any
 from infer_prof import files
 from infer_prof.errors import InferProfError
 
+_MAX_CHARACTERS = 1 << 22
 # OpenAI's response formats and tools, and the tools of Anthropic and MCP.
 _WRAPPED = ("json_schema", "schema", "function", "parameters", "input_schema", "inputSchema")
 _NOTES = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
@@ -60,8 +61,10 @@ def _parsed(schema: object) -> Any:
     name = os.fspath(schema) if isinstance(schema, os.PathLike) else "The schema"
     content = files.read_text(Path(name)) if is_file else schema
     try:
-        document = json.loads(content) if isinstance(content, str) else content
-        return json.loads(json.dumps(document, allow_nan=False, ensure_ascii=False).encode())
+        text = content if isinstance(content, str) else json.dumps(content)
+        if len(text) > _MAX_CHARACTERS:
+            raise InferProfError(f"{name} has over {_MAX_CHARACTERS:,} characters. Leave out what you don't need.")
+        return json.loads(json.dumps(json.loads(text), allow_nan=False, ensure_ascii=False).encode())
     except (ValueError, TypeError, RecursionError) as error:
         remedy = "Mend the file." if is_file else "Give a dict, its JSON text, a pathlib.Path or a pydantic class."
         raise InferProfError(f"{name} is not JSON ({error}). {remedy}") from None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field
 
 from infer_prof import host
+from infer_prof.defaults import GGML_BATCH_SIZE, GGML_CONTEXT_STEP
 from infer_prof.engine import likelihood
 from infer_prof.errors import InferProfError, ModelError
 from infer_prof.models import GgufSource, resolve
@@ -27,15 +28,13 @@ if TYPE_CHECKING:
 _KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
 _FLASH_ATTN = {None: -1, False: 0, True: 1}
 _PROBE_TOKENS = 2
-# llama.cpp rounds the cache of each sequence to this.
-_CONTEXT_STEP = 256
 
 
 @dataclass(frozen=True)
 class LlamaCppOptions:
     model: str | None = None
     gpu_layers: Annotated[int, Field(ge=-1, le=2**31 - 1)] = -1
-    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = 512
+    batch_size: Annotated[int, Field(ge=1, le=1 << 20)] = GGML_BATCH_SIZE
     flash_attn: bool | None = None
     kv_type: Literal["f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"] = "f16"
     mmap: bool = True
@@ -138,7 +137,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
 
         parameters = self._api.llama_context_default_params()
         tokens = min(workload.context_tokens, self._context_limit or workload.context_tokens)
-        parameters.n_ctx = -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP * workload.batch
+        parameters.n_ctx = -(-tokens // GGML_CONTEXT_STEP) * GGML_CONTEXT_STEP * workload.batch
         parameters.n_seq_max = workload.batch
         parameters.n_ubatch = self.options.batch_size
         parameters.n_batch = max(parameters.n_batch, self.options.batch_size)

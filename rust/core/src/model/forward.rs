@@ -40,13 +40,13 @@ pub struct Pass<'a> {
 pub struct Workspace {
     pub cpu: Cpu,
     pub(super) rows: Activations,
-    /// For the plan of another runtime, which takes all rows through the last layer's mixer.
-    pub(super) drops_rows_late: bool,
+    /// For the plan of another runtime, which takes all rows through this layer's mixer.
+    pub(super) drops_rows_after: Option<usize>,
 }
 
 impl Workspace {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { cpu: Cpu::new(isa, threads)?, rows: Activations::default(), drops_rows_late: false })
+        Ok(Self { cpu: Cpu::new(isa, threads)?, rows: Activations::default(), drops_rows_after: None })
     }
 
     /// A row for each one that the last pass wanted.
@@ -142,13 +142,13 @@ impl Model {
             false => Err(Error::NonFinite { place: place() }),
         };
         check(forward.cpu.isa, &forward.rows.x, &|| "the embedding".into())?;
-        let last_owner = (!space.drops_rows_late).then(|| self.spec.last_owner());
+        let last_owner = space.drops_rows_after.is_none().then(|| self.spec.last_owner());
         for (index, layer) in self.layers.iter().enumerate() {
             pass.states.iter_mut().for_each(|states| states.extend_from_slice(&forward.rows.x));
             forward.watch.layer = Some(index);
             let wanted = if Some(index) == last_owner { pass.wanted } else { Wanted::All };
             forward.mixer_block(layer, Mixing { index, caches: pass.caches, tokens, wanted, is_final: pass.is_final });
-            let drops_now = space.drops_rows_late && index + 1 == self.layers.len();
+            let drops_now = space.drops_rows_after == Some(index);
             match if drops_now { pass.wanted } else { wanted } {
                 Wanted::None => break,
                 Wanted::Last if drops_now => forward.keep_last_of(tokens),

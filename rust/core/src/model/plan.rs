@@ -25,7 +25,8 @@ impl Plan {
     pub fn new(spec: &Spec, source: Source, isa: Option<Isa>) -> Result<Self> {
         spec.check_batch(1)?;
         let mut space = Workspace::new(Isa::available()[0], 1)?;
-        (space.cpu.pool, space.drops_rows_late) = (Pool::idle()?, isa.is_none());
+        space.cpu.pool = Pool::idle()?;
+        space.drops_rows_after = isa.is_none().then(|| spec.last_owner());
         Ok(Self { model: Model::outline(spec, source, isa)?, space })
     }
 

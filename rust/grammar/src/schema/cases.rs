@@ -54,11 +54,14 @@ impl<'a> Case<'a> {
         if is_stated || meant == 0 { self.types() } else { meant }
     }
 
-    /// The shortest of its lists.
-    pub fn listed(&self) -> Option<&[&'a Json]> {
-        let lists =
-            self.rules().filter_map(|rule| if let Rule::Listed(values) = rule { Some(&values[..]) } else { None });
-        lists.min_by_key(|values| values.len())
+    /// The shortest of its lists, and all its other rules.
+    pub fn listed(&self) -> Option<(&[&'a Json], Vec<Id>)> {
+        let lists = self
+            .plain
+            .iter()
+            .filter_map(|(id, rule)| if let Rule::Listed(values) = &**rule { Some((values, *id)) } else { None });
+        let (values, own) = lists.min_by_key(|list| list.0.len())?;
+        Some((values, self.ids().into_iter().filter(|&id| id != own).collect()))
     }
 
     pub fn counts(&self, types: Types) -> (u32, u32) {
@@ -188,8 +191,8 @@ impl<'a> Rules<'a> {
     /// True only if no value of these `types` passes. It finds the plain conflicts, not all.
     pub fn is_empty(&mut self, case: &Case<'a>, types: Types, depth: u32) -> Result<bool> {
         self.work.spend(2 * case.plain.len())?;
-        let (mut types, ids) = (types & case.types(), case.ids());
-        if let Some(values) = case.listed().filter(|_| types != 0) {
+        let mut types = types & case.types();
+        if let Some((values, ids)) = case.listed().filter(|_| types != 0) {
             for value in values {
                 if self.accepts_all(&ids, value, Mode::Possibly)? {
                     return Ok(false);

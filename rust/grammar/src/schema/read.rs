@@ -21,7 +21,7 @@ fn drafts_of(keyword: &str) -> (u32, u32) {
         "dependencies" => (3, 7),
         "additionalItems" => (3, 2019),
         "allOf" | "anyOf" | "oneOf" | "not" | "multipleOf" | "minProperties" | "maxProperties" => (4, LATEST),
-        "const" | "contains" | "propertyNames" => (6, LATEST),
+        "const" | "contains" | "propertyNames" | "exclusiveMinimum" | "exclusiveMaximum" => (6, LATEST),
         "if" => (7, LATEST),
         "dependentRequired" | "dependentSchemas" | "unevaluatedItems" | "unevaluatedProperties" => (2019, LATEST),
         "prefixItems" => (LATEST, LATEST),
@@ -214,11 +214,14 @@ impl<'a> Reader<'a> {
             "exclusiveMinimum" | "exclusiveMaximum" if value.json.flag().is_some() => return Ok(Vec::new()),
             "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
                 let is_upper = keyword.ends_with("aximum");
-                let flag = sibling(if is_upper { "exclusiveMaximum" } else { "exclusiveMinimum" }).and_then(Json::flag);
-                let is_exclusive = keyword.starts_with("exclusive") || flag == Some(true);
-                let bound = Rule::Bound { at: self.expect(&value, "a number", Json::number)?, is_upper, is_exclusive };
-                // A later draft's validator may take the flag for a number.
-                if flag.is_some() && self.drafts.1 > 4 { Rule::Doubtful(self.rules.add(bound, origin)) } else { bound }
+                let (at, is_own) = (self.expect(&value, "a number", Json::number)?, keyword.starts_with("exclusive"));
+                let bound = |is_exclusive| Rule::Bound { at, is_upper, is_exclusive };
+                // Up to draft 4, the exclusive keyword is a flag of this one. Either kind may be taken for the other.
+                match (sibling(if is_upper { "exclusiveMaximum" } else { "exclusiveMinimum" }), self.drafts) {
+                    (None | Some(Json::Bool(false)), _) | (Some(Json::Number(_)), (5.., _)) => bound(is_own),
+                    (Some(Json::Bool(true)), (_, ..=4)) => bound(true),
+                    _ => Rule::Doubtful(self.rules.add(bound(true), origin)),
+                }
             }
             "multipleOf" | "divisibleBy" => {
                 let positive = |json: &'a Json| json.number().filter(|number| number.float > 0.0);

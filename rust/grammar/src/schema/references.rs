@@ -106,6 +106,7 @@ impl<'a> References<'a> {
             let (json, site) = match (at.json.items(), step.parse::<usize>()) {
                 (Some(items), Ok(index)) => (items.get(index), rules.indexed(at.site, index)),
                 _ => {
+                    rules.work.add(at.json.properties().unwrap_or_default().len() / 4);
                     let name = step.replace("~1", "/").replace("~0", "~");
                     (at.json.get(&name), rules.named(at.site, name))
                 }

@@ -151,8 +151,13 @@ pub struct Origin<'a> {
 pub struct Work(usize);
 
 impl Work {
-    pub fn spend(&mut self, units: usize) -> Result<()> {
+    /// For the next [`Self::spend`] to check.
+    pub fn add(&mut self, units: usize) {
         self.0 = self.0.saturating_add(units);
+    }
+
+    pub fn spend(&mut self, units: usize) -> Result<()> {
+        self.add(units);
         if self.0 > MAX_WORK { Err(too_large("it takes too long to compile")) } else { Ok(()) }
     }
 }

@@ -152,7 +152,8 @@ impl<'a, 's> Builder<'a, 's> {
         let (mut cases, mut shapes, mut texts) = (Vec::new(), Vec::new(), Vec::new());
         self.rules.split(whole, 0, &mut cases)?;
         for case in cases {
-            let (ids, mut types) = (case.ids(), if case.listed().is_some() { 0 } else { case.types_to_write() });
+            let mut types = if case.listed().is_some() { 0 } else { case.types_to_write() };
+            let (listed, ids) = case.listed().unwrap_or((&[], case.ids()));
             let constants = [(NULL, Json::Null), (BOOLEAN, Json::Bool(true)), (BOOLEAN, Json::Bool(false))];
             let mut values: Vec<_> =
                 constants.into_iter().filter(|each| each.0 & types != 0).map(|each| each.1).collect();
@@ -169,7 +170,7 @@ impl<'a, 's> Builder<'a, 's> {
                 }
                 None => {}
             }
-            for value in case.listed().unwrap_or_default().iter().copied().chain(&values) {
+            for value in listed.iter().copied().chain(&values) {
                 self.rules.work.spend(10)?;
                 texts.extend(self.rules.accepts_all(&ids, value, Mode::Surely)?.then(|| value.to_string()));
             }
@@ -210,10 +211,14 @@ impl<'a, 's> Builder<'a, 's> {
                 return no_value(format!("{path} must hold itself without end"));
             }
             let Some(&Shape::Group(group)) = grammar.choices[choice as usize].shapes.first() else {
-                return match open {
+                return match open.filter(|&open| ["oneOf", "not", "if"].contains(&self.rules.origin(open).keyword)) {
                     Some(open) => {
                         let why = "it finds no value that is sure to pass";
-                        self.rules.refusal(self.rules.origin(open), why, "Check that one does, or use anyOf")
+                        self.rules.refusal(
+                            self.rules.origin(open),
+                            why,
+                            "Check that one exists, or leave the keyword out",
+                        )
                     }
                     None => no_value(format!("none meets all the keywords at {path}")),
                 };

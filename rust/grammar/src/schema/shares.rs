@@ -34,8 +34,8 @@ impl<'a> Rules<'a> {
             let why = format!("it can keep at most {MAX_NEEDED} values apart");
             return Err(self.refusal(self.origin(blamed), &why, "Ask for fewer"));
         }
-        if let Some(values) = case.listed() {
-            let (ids, mut distinct) = (case.ids(), Vec::<&Json>::new());
+        if let Some((values, ids)) = case.listed() {
+            let mut distinct = Vec::<&Json>::new();
             self.work.spend(values.len().pow(2) / 16)?;
             for value in values {
                 if !distinct.contains(value) && self.accepts_all(&ids, value, Mode::Surely)? {

@@ -29,10 +29,12 @@ pub(super) struct Mask {
     tokens: Tokens,
 }
 
+/// With the counts of remaining tokens that it holds for.
+type Known = (RangeInclusive<usize>, Arc<Mask>);
+
 #[derive(Default)]
 pub(super) struct Cache {
-    /// Each with the counts of remaining tokens that it holds for.
-    by_state: HashMap<usize, Vec<(RangeInclusive<usize>, Arc<Mask>)>>,
+    by_state: HashMap<usize, Vec<Known>>,
     /// By the sets that it is made of, so that states share it.
     by_sets: HashMap<Box<[u64]>, Arc<Mask>>,
     bytes: usize,

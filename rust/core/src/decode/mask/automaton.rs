@@ -56,7 +56,7 @@ impl Automaton {
         self.inner().1.clear();
     }
 
-    pub fn distance(&self, state: usize) -> Option<usize> {
+    pub fn distance(&self, state: usize) -> Result<Option<usize>> {
         self.inner().0.distance(state)
     }
 
@@ -77,7 +77,7 @@ impl Automaton {
         if self.reaches(0, budget) {
             return Ok(());
         }
-        Err(Error::Input(match self.distance(0) {
+        Err(Error::Input(match self.distance(0)? {
             Some(least) => format!(
                 "No output is complete within a budget of {budget} tokens. The smallest budget that works is {least}."
             ),

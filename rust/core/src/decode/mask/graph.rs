@@ -40,7 +40,7 @@ pub trait Graph: Send {
     fn is_goal(&self, state: usize) -> bool;
 
     /// The fewest tokens to a goal.
-    fn distance(&mut self, state: usize) -> Option<usize>;
+    fn distance(&mut self, state: usize) -> Result<Option<usize>>;
 
     /// Whether the distance is at most `tokens`, which can be much less work to tell.
     fn reaches(&mut self, state: usize, tokens: usize) -> bool;

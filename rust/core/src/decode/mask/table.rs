@@ -109,12 +109,12 @@ impl Graph for Table {
         self.distances[state] == Some(0)
     }
 
-    fn distance(&mut self, state: usize) -> Option<usize> {
-        self.distances[state].map(|distance| distance as usize)
+    fn distance(&mut self, state: usize) -> Result<Option<usize>> {
+        Ok(self.distances[state].map(|distance| distance as usize))
     }
 
     fn reaches(&mut self, state: usize, tokens: usize) -> bool {
-        self.distance(state).is_some_and(|distance| distance <= tokens)
+        self.distances[state].is_some_and(|distance| distance as usize <= tokens)
     }
 
     fn fitting(&mut self, state: usize, remaining: usize) -> Fitting<'_> {

@@ -6,6 +6,7 @@ The exhaustive search is a `bench` of each mix of llama.cpp's settings, with its
 """
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
@@ -18,6 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("-p", "--prompt-tokens", type=int, default=128)
+    parser.add_argument("--searches", type=int, default=5, help="from the worst start (default: 5)")
     parser.add_argument("--reruns", type=int, default=20, help="from the best start (default: 20)")
     args = parser.parse_args()
     work, cores = {"prompt_tokens": args.prompt_tokens, "new_tokens": 8}, host.default_threads()
@@ -32,16 +34,16 @@ def main() -> None:
     whole_s, worst, best = time.monotonic() - start_s, max(times, key=times.get), min(times, key=times.get)
     print(f"The exhaustive search of {len(times)} mixes took {whole_s:.0f} s, and found {best}.")
 
-    start_s = time.monotonic()
-    tune = infer_prof.tune(args.model, worst[0], threads=worst[1], seconds=whole_s / 5, **work).data["tune"]
-    share, found = (time.monotonic() - start_s) / whole_s, (tune["runtime"], tune["threads"])
-    print(f"From {worst}, tune took {share:.0%} of that, and found {found}.")
-    # One pass over the mixes flatters its winner, so the two meet again, in turns.
-    ratio = 1.0
-    if found != best:
-        pairs = [(seconds(*found), seconds(*best)) for _ in range(4)]
-        ratio = statistics.median(ours / theirs for ours, theirs in pairs)
-    print(f"Its time is {ratio - 1:+.1%} against the best.", flush=True)
+    # One pass over the mixes flatters its winner, so another mix meets it again, in turns.
+    @functools.cache
+    def against_best(mix: tuple[str, int]) -> float:
+        return 1 if mix == best else statistics.median(seconds(*mix) / seconds(*best) for _ in range(3))
+
+    for _ in range(args.searches):
+        start_s = time.monotonic()
+        tune = infer_prof.tune(args.model, worst[0], threads=worst[1], seconds=whole_s / 5, **work).data["tune"]
+        share, found = (time.monotonic() - start_s) / whole_s, (tune["runtime"], tune["threads"])
+        print(f"From {worst}, tune took {share:.0%} of that, and found {found}: {against_best(found) - 1:+.1%}.")
 
     reruns = [
         infer_prof.tune(args.model, best[0], threads=best[1], seconds=whole_s / 5, **work) for _ in range(args.reruns)

@@ -7,7 +7,7 @@ import infer_prof
 import pytest
 from infer_prof import InferProfError, Interrupted, Report, host
 from infer_prof.cli import parser
-from infer_prof.commands.tune import run
+from infer_prof.commands.tune import run, space
 from infer_prof.commands.tune.subject import Subject
 from infer_prof.runtimes.protocol import Facts
 from infer_prof.runtimes.worker import Failure
@@ -93,7 +93,8 @@ def test_a_setting_that_changes_the_output_needs_a_limit_and_keeps_to_it(scripte
     assert {trial["status"] for trial in tune["trials"] if "q4_0" in trial["runtime"]} == {"dropped"}
 
 
-def test_the_cost_model_drops_threads_that_can_t_win(scripted):
+def test_the_cost_model_drops_threads_that_can_t_win(scripted, monkeypatch):
+    monkeypatch.setattr(space, "_WORTH_A_PROBE_S", 0)
     tune = scripted(lambda *_: 1e-4).data["tune"]
     fewer = [trial for trial in tune["trials"] if trial["threads"] < 8]
     assert fewer and all(trial["status"] == "dropped" and "floor" in trial["reason"] for trial in fewer)

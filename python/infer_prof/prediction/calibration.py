@@ -29,7 +29,7 @@ from infer_prof.record.schema import PHASES, Machine, Run
 from infer_prof.runtimes import registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
 
-_FORMAT = 1
+_FORMAT = 2
 _KEPT_S = 30 * 24 * 3600
 _REPEAT, _NEW_TOKENS = 2, 12
 _LEAST_BYTES, _MOST_BYTES = 160 << 20, 1 << 30

@@ -141,7 +141,7 @@ def probe_of(group: str, threads: int, beyond_caches_bytes: int, float_type: str
         queries, head_dim = map(int, group.split()[1].split("x"))
         kv_heads = max(threads // 2, 1024 // (queries * head_dim), 1)
         shapes = Probe(float_type, 2, 128, 128, kv_heads * queries, kv_heads, head_dim)
-        return replace(shapes, depth=1280, prompt_tokens=256)
+        return replace(shapes, depth=2304, prompt_tokens=512)
     if group.endswith(EXPERTS):
         probe = Probe(
             group.removesuffix(EXPERTS),

@@ -25,7 +25,7 @@ def _rows(data: Data) -> list[dict[str, Any]]:
     """The fastest first."""
     rows: list[dict[str, Any]] = [
         {"trial": number, "_title": _title(trial), **trial}
-        | {"latency_s": statistics.median(trial["latency_s"]) if trial["latency_s"] else None}
+        | {"latency_s": statistics.median_low(trial["latency_s"]) if trial["latency_s"] else None}
         for number, trial in enumerate(data["tune"]["trials"], 1)
     ]
     return sorted(rows, key=lambda row: (row["status"] != "ok", row["latency_s"] or 0))

@@ -27,10 +27,11 @@ from infer_prof.runtimes.process import ProcessWorker
 from infer_prof.runtimes.protocol import Facts, RuntimeSpec
 from infer_prof.runtimes.worker import Failure
 
-_MOST_REQUESTS = 3
 _LEAST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 3, 10
-# A trial gets another request while it is within this factor of the best, and the factor shrinks with each.
-_CLOSE = 1.25
+# A trial gets a second request unless it is this far behind the best, and a third if it is this close.
+_HOPELESS, _CLOSE = 1.5, 1.1
+# A second request costs nothing to speak of if it takes less than this of all the time.
+_QUICK_SHARE = 0.02
 # The search ends after so many fresh trials without this gain, or when it keeps proposing known ones.
 _PATIENCE, _LEAST_GAIN, _MOST_REPEATS = 3, 1.02, 30
 _LOSS_TOKENS, _LOSS_CHARACTERS = 256, 4096
@@ -96,7 +97,7 @@ class _Search:
 
     def _seconds(self, index: int) -> float:
         trial = self._trials[index]
-        return statistics.median(trial["latency_s"]) if trial["status"] == "ok" else math.inf
+        return statistics.median_low(trial["latency_s"]) if trial["status"] == "ok" else math.inf
 
     @property
     def _best(self) -> int:
@@ -111,8 +112,10 @@ class _Search:
         with subject:
             begun_s, times_s = time.monotonic(), [subject.request()]
             self._loading_s = min(self._loading_s, max(time.monotonic() - begun_s - times_s[0], 0))
-            best_s = self._seconds(self._best) if self._trials else math.inf
-            while len(times_s) < _MOST_REQUESTS and _is_close(times_s, best_s):
+            best_s = self._seconds(self._best) if self._trials else 0
+            if times_s[0] < _HOPELESS * best_s or times_s[0] < _QUICK_SHARE * self._asked.seconds:
+                times_s.append(subject.request())
+            if best_s / _CLOSE < statistics.median_low(times_s) < best_s * _CLOSE:
                 times_s.append(subject.request())
             facts, peak_bytes = subject.facts()
             threads = facts.threads or subject.workload.threads
@@ -231,10 +234,6 @@ class _Search:
             "trials": self._trials,
             "confirmation": found,
         }
-
-
-def _is_close(times_s: list[float], best_s: float) -> bool:
-    return abs(math.log(statistics.median(times_s)) - math.log(best_s)) < math.log(_CLOSE) / len(times_s)
 
 
 def _source(start: RuntimeSpec, planned: plan.Plan, facts: Facts) -> Source | None:

@@ -26,6 +26,8 @@ KEPT = ""
 LOSSY = frozenset(("weights", "dtype", "kv_type"))
 _BATCH_SIZES = (32, 128, 512, 2048)
 _DRAFT_TOKENS = 3
+# A floor needs the machine's ceilings. With quicker requests, the trials take less time than measuring those.
+_WORTH_A_PROBE_S = 2.0
 # A smaller KV type can't win where the cache is less than this of what a step reads.
 _LEAST_KV_SHARE = 0.05
 
@@ -134,7 +136,7 @@ class Space:
         needs = memory.needs(work, workload)
         if (needed := needs["total"] - spec.runtime_type.is_server * needs["weights"]) > host.available_memory_bytes():
             return f"It needs {size(needed)} of memory, which is not free."
-        if workload.threads >= (cores := host.default_threads()):
+        if workload.threads >= (cores := host.default_threads()) or best_s < _WORTH_A_PROBE_S:
             return None
         # Fewer threads have less arithmetic in proportion, and at best the same bandwidth.
         prefill_s = prices.arithmetic_s(work.prefill(workload), self._here) * cores / workload.threads

@@ -33,3 +33,11 @@ def assert_same_entries(cache, other):
         actual, wanted = cache.entries(ours["layer"]), other.entries(ours["layer"])
         np.testing.assert_array_equal(actual.positions, wanted.positions)
         np.testing.assert_array_equal(actual.bits, wanted.bits)
+
+
+def outcomes(value):
+    """Part of a `kv` report, without the times, the peaks and who measured them."""
+    if isinstance(value, dict):
+        noisy = ("_s", "seconds", "peak_bytes", "speed", "speedup", "worker", "machine")
+        return {key: outcomes(inner) for key, inner in value.items() if not key.endswith(noisy)}
+    return list(map(outcomes, value)) if isinstance(value, list) else value

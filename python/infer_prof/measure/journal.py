@@ -90,6 +90,7 @@ class JournalFile:
         if not resume:
             raise InferProfError(f"{name} holds a run already. Add --resume to go on with it, or name another file.")
         if unlike := [key for key, value in self._identity.items() if header["identity"].get(key) != value]:
+            unlike += [key for key in header["identity"] if key not in self._identity]
             raise InferProfError(
                 f"The run that is saved in {name} differs from this one in: {', '.join(unlike)}. "
                 "Repeat its command, or start anew without --resume."

@@ -18,6 +18,7 @@ from infer_prof.commands.kv.backends.protocol import Context
 from infer_prof.models import resolve
 from support import tiny
 from support.command import command
+from support.kv_backends import outcomes
 from support.peers import require
 from support.reports import codes, message, page, prose, widest
 
@@ -42,14 +43,6 @@ def samples_of(folder, task, count):
     (task,) = tasks.sweep(task, DATA, count)
     prompter = tasks.Prompter.of(resolve(folder))
     return [task.sample(prompter, 42, index) for index in range(task.count)]
-
-
-def outcomes(value):
-    """Without the times and the peaks."""
-    if isinstance(value, dict):
-        noisy = ("_s", "seconds", "peak_bytes")
-        return {key: outcomes(inner) for key, inner in value.items() if not key.endswith(noisy)}
-    return list(map(outcomes, value)) if isinstance(value, list) else value
 
 
 def log_probabilities(model, ids, visible=None):

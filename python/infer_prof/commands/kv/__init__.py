@@ -18,6 +18,7 @@ _TASKS = (
 _DATA = Flag("PATH", "the text or data set of perplexity, wikitext or longbench", check=flags.path)
 _SAMPLES = Flag("N", "samples of each task for each seed; of each cell, for needle", within=(1, MAX_SAMPLES))
 _NEW_TOKENS = Flag("N", "tokens that time decoding in perplexity; 0 times nothing", "-n", (0, defaults.MAX_TOKENS))
+_CLUSTER = Flag("ADDRESS", "run the samples on this Dask scheduler, or start one with local:workers=N")
 _MAX_LOSS = Flag("PERCENT", "the loss of quality that the finding accepts", check=options.percentage, parse=float)
 
 
@@ -34,6 +35,7 @@ class Kv(flags.Arguments):
         "./model --kv snapkv:keep=0.5,0.25 --kv quant:bits=4,2 --task needle -o run.html",
         "./model --task perplexity --data book.txt --seeds 3 -o table.tex -o run.zip",
         "./model -r torch:device=cuda --task ruler:length=32768 --resume",
+        "./model --task needle --seeds 10 --cluster local:workers=4",
     )
 
     model: flags.NamedModel
@@ -52,6 +54,7 @@ class Kv(flags.Arguments):
     random_weights: flags.RandomWeights = False
     resume: flags.Resume = False
     journal: flags.Journal = None
+    cluster: Annotated[str | None, _CLUSTER] = None
 
 
 kv = command(Kv)

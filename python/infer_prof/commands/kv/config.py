@@ -5,7 +5,7 @@ from pathlib import Path
 
 from infer_prof import options
 from infer_prof.commands.kv import Kv, tasks
-from infer_prof.commands.kv.schema import BASELINE, KvConfig
+from infer_prof.commands.kv.schema import BASELINE, KvConfig, KvModelHashes
 from infer_prof.commands.kv.tasks import Task
 from infer_prof.engine import kv_policy
 from infer_prof.engine.kv_policy import Policy
@@ -67,7 +67,7 @@ def _file_hash(path: Path) -> str:
     return hashed.hexdigest()
 
 
-def _model_hashes(source: Source, setup: Setup) -> dict[str, str]:
+def _weight_hashes(source: Source, setup: Setup) -> dict[str, str]:
     if setup.random_weights:
         hashes = {"random seed": privacy.digest(setup.seed)}
     else:
@@ -81,10 +81,13 @@ def _tokenizer_hash(source: Source) -> str:
     return privacy.digest([definition, tokenizer.bos_id, source.chat_template, sorted(source.stop_ids)])
 
 
+def model_hashes(source: Source, setup: Setup) -> KvModelHashes:
+    return KvModelHashes(model_sha256=_weight_hashes(source, setup), tokenizer_sha256=_tokenizer_hash(source))
+
+
 def describe(asked: Kv, source: Source, setup: Setup, policies: list[Policy], chosen: dict[str, Task]) -> KvConfig:
     return KvConfig(
-        model_sha256=_model_hashes(source, setup),
-        tokenizer_sha256=_tokenizer_hash(source),
+        **model_hashes(source, setup),
         runtime=asked.runtime,
         weights=setup.weights,
         random_weights=setup.random_weights,

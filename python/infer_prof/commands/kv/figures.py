@@ -64,8 +64,10 @@ def perplexity(nll: Floats, tokens: Floats) -> Floats:
     return np.exp(nll / tokens)
 
 
-def result(done: list[Done], baseline: list[Done], policy: KvPolicy, layers: list[KvShape]) -> KvResult:
-    """`baseline` is empty for `none` itself."""
+def result(
+    done: list[Done], timed: list[Done], baseline: list[Done], policy: KvPolicy, layers: list[KvShape]
+) -> KvResult:
+    """`timed` is those of `done` that one machine ran. `baseline` is empty for `none` itself."""
     texts = [text for each in done if (text := each.measures["text"])]
     tokens = [text["tokens"] for text in texts]
     quality = perplexity if texts else np.divide
@@ -97,8 +99,8 @@ def result(done: list[Done], baseline: list[Done], policy: KvPolicy, layers: lis
         "half_life_tokens": half_life and half_life * statistics.fmean(held["tokens"] for held in compressed),
         "compressed": _cache(compressed, layers),
         "end": _cache([each.measures["end"] for each in done], layers),
-        "speed": _speed(done),
-        "versus": _versus(done, baseline, quality),
+        "speed": speed(timed),
+        "versus": _versus(done, timed, baseline, quality),
         "on_frontier": False,
     }
 
@@ -128,7 +130,7 @@ def _cache(caches: list[KvHeld], layers: list[KvShape]) -> KvCache:
     }
 
 
-def _speed(done: list[Done]) -> KvSpeed:
+def speed(done: list[Done]) -> KvSpeed:
     steps_s = [step_s for each in done for step_s in each.steps_s]
     p50_s, p95_s = np.percentile(steps_s, (50, 95)).tolist() if steps_s else (None, None)
     latencies_s, tokens = [], 0
@@ -138,7 +140,7 @@ def _speed(done: list[Done]) -> KvSpeed:
             tokens += measures["compressed"]["tokens"]
             tokens += sum(each["prompt_tokens"] + len(each["arrivals_s"]) for each in requests)
     return {
-        "compress_s": spread([each.measures["compress_s"] for each in done]),
+        "compress_s": spread_of_known(each.measures["compress_s"] for each in done),
         "compress_peak_bytes": spread_of_known(each.measures["compress_peak_bytes"] for each in done),
         "tpot_s": spread_of_known(statistics.fmean(each.steps_s) for each in done if each.steps_s),
         "tpot_p50_s": p50_s,
@@ -160,9 +162,21 @@ def _reduction(pairs: list[tuple[float, float]]) -> KvContrast:
     return _contrast(resampling.bootstrap(np.divide, old, new), new, old)
 
 
-def _versus(done: list[Done], baseline: list[Done], quality: Callable[[Floats, Floats], Floats]) -> KvVersus | None:
+def _paired(done: list[Done], baseline: list[Done]) -> list[tuple[Done, Done]]:
     partners = {each.sample: each for each in baseline}
-    if not (pairs := [(each, partners[each.sample]) for each in done if each.sample in partners]):
+    return [(each, partners[each.sample]) for each in done if each.sample in partners]
+
+
+def speedup(done: list[Done], baseline: list[Done]) -> KvContrast | None:
+    steps_s = [(a.steps_s, b.steps_s) for a, b in _paired(done, baseline)]
+    times_s = [(statistics.fmean(a), statistics.fmean(b)) for a, b in steps_s if a and b]
+    return _reduction(times_s) if times_s else None
+
+
+def _versus(
+    done: list[Done], timed: list[Done], baseline: list[Done], quality: Callable[[Floats, Floats], Floats]
+) -> KvVersus | None:
+    if not (pairs := _paired(done, baseline)):
         return None
     new, old, counts = zip(*((ours.sums[0], *theirs.sums) for ours, theirs in pairs), strict=True)
     difference = resampling.bootstrap(lambda a, b, count: quality(a, count) - quality(b, count), new, old, counts)
@@ -172,12 +186,10 @@ def _versus(done: list[Done], baseline: list[Done], quality: Callable[[Floats, F
     elif (old_score := statistics.fmean(old)) > 0:
         # The divisor stays fixed, since in a resample `none` may score 0.
         loss = resampling.bootstrap(lambda a, b: (b - a) / old_score, new, old)
-    steps_s = [(a.steps_s, b.steps_s) for a, b in pairs]
-    times_s = [(statistics.fmean(a), statistics.fmean(b)) for a, b in steps_s if a and b]
     sizes = [(a.measures["compressed"]["bytes"], b.measures["compressed"]["bytes"]) for a, b in pairs]
     return {
         "memory_reduction": _reduction(list(sizes)),
-        "speedup": _reduction(times_s) if times_s else None,
+        "speedup": speedup(timed, baseline),
         "difference": _contrast(difference, new, old),
         "loss": loss,
     }

@@ -8,7 +8,16 @@ from typing import Any
 from infer_prof.commands.kv import findings
 from infer_prof.commands.kv.charts import MIB
 from infer_prof.commands.kv.charts import charts as charts
-from infer_prof.commands.kv.schema import PERPLEXITY, KvContrast, KvResult, KvSection, KvSpread, KvTask, KvTaskSummary
+from infer_prof.commands.kv.schema import (
+    PERPLEXITY,
+    KvContrast,
+    KvResult,
+    KvSection,
+    KvSpread,
+    KvTask,
+    KvTaskSummary,
+    KvWorker,
+)
 from infer_prof.commands.kv.section import Data
 from infer_prof.pages.blocks import Block, Column, Heading, details, facts, label, note, table
 from infer_prof.pages.text import (
@@ -38,7 +47,7 @@ def page(data: Data) -> Iterator[Block]:
     tasks = {task["label"]: task for task in kv["config"]["tasks"]}
     ran = [summary for summary in kv["tasks"] if summary["task"] in results]
     yield from overview.setup(data)
-    yield facts([*_setup(kv), *_scope(data)])
+    yield facts([*_setup(kv), *_workers(kv), *_scope(data)])
     yield from details(facts([("Key", _KEY)]))
     yield from findings.section(data)
     yield from _policies(kv, ran, results) if ran else ()
@@ -46,7 +55,7 @@ def page(data: Data) -> Iterator[Block]:
         yield from details(_quality(tasks[summary["task"]], summary, results[summary["task"]]))
     # Memory and speed depend on the context's length, and hardly on what it says.
     for first, *_ in grouped(ran, lambda each: round(math.log2(each["context_tokens"] or 1))).values():
-        yield from details(_memory(first, results[first["task"]]), _speed(first, results[first["task"]]))
+        yield from details(_memory(first, results[first["task"]]), _speed(kv, first, results[first["task"]]))
 
 
 def _setup(kv: KvSection) -> Iterator[tuple[str, str]]:
@@ -60,6 +69,31 @@ def _setup(kv: KvSection) -> Iterator[tuple[str, str]]:
     seed_range = f"seed {first}" if seeds == 1 else f"seeds {first} to {first + seeds - 1}"
     yield "Samples", joined(*counts, seed_range, f"config {kv['config_sha256'][:12]}")
     yield from (("Note", each) for each in kv["notes"])
+
+
+def _machines(kv: KvSection) -> dict[int, list[KvWorker]]:
+    return grouped(kv.get("workers", []), lambda worker: worker["machine"])
+
+
+def _workers(kv: KvSection) -> Iterator[tuple[str, str]]:
+    """One for each machine of a cluster."""
+    first = kv["config"]["policies"][0]["label"]
+    ran = Counter(kv["workers"][t["worker"]]["machine"] for t in kv["trials"] if "worker" in t and t["policy"] == first)
+    for place, own in (machines := _machines(kv)).items():
+        hardware, device = own[0]["hardware"], str(own[0]["runtime"].get("device"))
+        work = (
+            f"{counted(len(own), 'worker')} of {counted(hardware['threads'], 'thread')}",
+            counted(ran[place], "sample"),
+        )
+        yield (
+            ("Cluster", joined(*work))
+            if len(machines) == 1
+            else (f"Machine {place}", joined(hardware["cpu"], device, *work))
+        )
+
+
+def _timed_on(kv: KvSection, summary: KvTaskSummary) -> str | None:
+    return f"machine {summary['machine']}" if len(_machines(kv)) > 1 and "machine" in summary else None
 
 
 def _scope(data: Data) -> Iterator[tuple[str, str]]:
@@ -130,6 +164,8 @@ def _policies(kv: KvSection, ran: list[KvTaskSummary], results: dict[str, list[K
                 records.append(_start(summary, result) | {"metric": metrics[task]} | own)
                 rows.setdefault(result["policy"], dict(records[-1]))[task] = result["quality"]
         yield table("policies", rows.values(), *columns, records=records)
+        if machine := _timed_on(kv, summaries[0]):
+            yield note(f"decode is from {machine} alone. Speeds are not pooled across machines.")
 
 
 def _quality(task: KvTask, summary: KvTaskSummary, results: list[KvResult]) -> Iterator[Block]:
@@ -204,7 +240,7 @@ def _memory(summary: KvTaskSummary, results: list[KvResult]) -> Iterator[Block]:
             )
 
 
-def _speed(summary: KvTaskSummary, results: list[KvResult]) -> Iterator[Block]:
+def _speed(kv: KvSection, summary: KvTaskSummary, results: list[KvResult]) -> Iterator[Block]:
     rows = [
         _start(summary, result)
         | {"compress_s": _mean(result["speed"]["compress_s"]), "speedup": _versus(result, "speedup")}
@@ -213,9 +249,20 @@ def _speed(summary: KvTaskSummary, results: list[KvResult]) -> Iterator[Block]:
     ]
     own = Column("compress_s", "compress", duration), Column("decode_tok_s", "tok/s", number)
     gain = *_estimate("speedup", "speed-up", "{:.2f}".format), _p("speedup")
-    yield Heading("Speed", summary["task"])
+    yield Heading("Speed", joined(summary["task"], _timed_on(kv, summary)))
     yield table("speed", rows, label("policy"), *own, Column("tpot_p95_s", "p95", duration), *gain)
     if prefill := summary["prefill_s"]:
         peak = f", peak {_mib(peak_bytes['mean'])} MiB" if (peak_bytes := summary["prefill_peak_bytes"]) else ""
         rate = number(summary["prefill_tok_s"])
         yield note(f"The prefill, which all share: {duration(prefill['mean'])}, {rate} tok/s{peak}.")
+    if _timed_on(kv, summary):
+        timings = [
+            {key: each.get(key) for key in ("task", "policy", "machine", "samples", "prefill_tok_s", "speedup")}
+            | {"decode_tok_s": each["speed"]["decode_tok_s"]}
+            for each in kv["timings"]
+            if each["task"] == summary["task"]
+        ]
+        counts = Column("machine", "machine", count), Column("samples", "samples", count)
+        rates = Column("prefill_tok_s", "prefill", number), Column("decode_tok_s", "decode", number)
+        yield Heading("Speed by machine", joined(summary["task"], "tok/s"))
+        yield table("machines", timings, label("policy"), *counts, *rates, gain[0])

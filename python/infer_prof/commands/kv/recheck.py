@@ -5,7 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from infer_prof.commands.kv.schema import BASELINE, PERPLEXITY, KvMeasures, KvSection, KvTask, KvTrial, shape_of
+from infer_prof.commands.kv.schema import (
+    BASELINE,
+    PERPLEXITY,
+    KvMeasures,
+    KvSection,
+    KvTask,
+    KvTrial,
+    model_hash,
+    shape_of,
+)
 from infer_prof.commands.kv.tasks import scoring
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -20,6 +29,7 @@ def faults(kv: KvSection, status: str, tolerance: float) -> Iterator[tuple[str, 
     if not (config["model_sha256"] and all(map(_SHA256.fullmatch, hashes))):
         yield "config", "A hash of the model, the tokenizer or the data is missing."
     yield from _coverage_faults(kv, tasks, status)
+    yield from _worker_faults(kv)
     for number, trial in enumerate(kv["trials"]):
         if (trial["measures"] is None) == (trial["error"] is None):
             yield f"trials[{number}]", "It must have either measures or an error."
@@ -44,6 +54,21 @@ def _coverage_faults(kv: KvSection, tasks: dict[str, KvTask], status: str) -> It
             yield "trials", f"They cover {len(ran)} samples, but the config plans {planned}."
         if (status == "failed") != any(trial["error"] for trial in kv["trials"]):
             yield "trials", f"The status is {status}, which does not follow from their errors."
+
+
+def _worker_faults(kv: KvSection) -> Iterator[tuple[str, str]]:
+    workers = kv.get("workers", [])
+    for number, worker in enumerate(workers):
+        peer = next(each for each in workers if each["machine"] == worker["machine"])
+        if (worker["model_sha256"], worker["software_sha256"]) != (
+            model_hash(kv["config"]),
+            workers[0]["software_sha256"],
+        ):
+            yield f"workers[{number}]", "It had another model or another build than the rest."
+        if (worker["hardware"], worker["runtime"]) != (peer["hardware"], peer["runtime"]):
+            yield f"workers[{number}]", f"It is unlike the others of machine {worker['machine']}."
+    if {trial["worker"] for trial in kv["trials"] if "worker" in trial} != set(range(len(workers))):
+        yield "workers", "They are not those that the trials name."
 
 
 def _cache_faults(trial: KvTrial, measures: KvMeasures, kv: KvSection) -> Iterator[tuple[str, str]]:

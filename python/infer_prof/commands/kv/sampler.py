@@ -8,9 +8,10 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from infer_prof import _core
 from infer_prof.commands.kv.backends.protocol import Backend, Cache, Context, log_total, predictions
@@ -28,7 +29,10 @@ from infer_prof.commands.kv.schema import (
 from infer_prof.commands.kv.tasks import Prompter, Sample, Task, scoring
 from infer_prof.engine.kv_policy import Policy
 from infer_prof.errors import InferProfError
+from infer_prof.models import describe
 from infer_prof.record import privacy
+from infer_prof.record.schema import Machine, ModelInfo
+from infer_prof.runtimes.protocol import Setup
 
 # A scored prefill can't be timed, so these first samples of each seed are prefilled once more.
 _TIMED_TEXTS = 2
@@ -44,6 +48,46 @@ class Key(NamedTuple):
     number: int
 
 
+class Planned(NamedTuple):
+    """A sample, with all that it takes to run it without its task or its data."""
+
+    key: Key
+    sample: Sample
+    metric: str
+    turn: int
+    """Decides the order of the policies."""
+
+    @classmethod
+    def of(cls, key: Key, task: Task, prompter: Prompter) -> Planned:
+        return cls(key, task.sample(prompter, key.seed, key.number), task.metric, key.seed * task.count + key.number)
+
+
+class Loaded(TypedDict):
+    """What a report says of a backend that has loaded the model."""
+
+    runtime: dict[str, Any]
+    notes: list[str]
+    model: ModelInfo
+    libraries: dict[str, str]
+
+
+class Origin(TypedDict):
+    """The worker of a cluster that ran a sample. `id` and `host` stay out of reports."""
+
+    id: str
+    host: str
+    hardware: Machine
+    model_sha256: str
+    software_sha256: str
+    loaded: Loaded
+
+
+class Finished(NamedTuple):
+    key: Key
+    trials: list[KvTrial]
+    origin: Origin | None = None
+
+
 class _Reference(NamedTuple):
     """What `none` made of a continuation."""
 
@@ -52,54 +96,66 @@ class _Reference(NamedTuple):
     end: KvHeld
 
 
-@dataclass(frozen=True)
+def blank_trials(planned: Planned, policies: list[Policy], error: str | None = None) -> list[KvTrial]:
+    key, sample = planned.key, planned.sample
+    return [
+        KvTrial(
+            task=key.task,
+            seed=key.seed,
+            index=key.number,
+            policy=policy.label,
+            about=sample.about,
+            context_tokens=len(sample.context),
+            prefill=None,
+            measures=None,
+            error=error,
+        )
+        for policy in policies
+    ]
+
+
+@dataclass
 class Sampler:
     backend: Backend
-    prompter: Prompter
-    tasks: dict[str, Task]
     policies: list[Policy]
     """`none` is the first."""
     new_tokens: int
+    _is_warm: bool = False
 
-    def warm_up(self, key: Key) -> None:
-        """So that no policy pays for cold weights and first calls."""
-        ids = self.tasks[key.task].sample(self.prompter, key.seed, key.number).context[:_WARM_UP_TOKENS]
-        self.backend.prefill(ids, self.policies).compress(self.policies[0]).cache.generate(ids[-1:], 1)
-
-    def trials(self, key: Key) -> list[KvTrial]:
-        """One for each policy. An error is kept in the trials that it stopped, since hours of others may follow."""
-        trials = {
-            policy.label: KvTrial(
-                task=key.task,
-                seed=key.seed,
-                index=key.number,
-                policy=policy.label,
-                about={},
-                context_tokens=None,
-                prefill=None,
-                measures=None,
-                error=None,
-            )
-            for policy in self.policies
+    def loaded(self, setup: Setup) -> Loaded:
+        backend, facts = self.backend, self.backend.facts()
+        ran = {"version": facts.version, "device": facts.device, "weights": facts.weights, "threads": facts.threads}
+        return {
+            "runtime": {**facts.settings, **ran, "peak_method": backend.peak_method},
+            "notes": list(backend.notes),
+            "model": cast(ModelInfo, describe(backend.source, setup.random_weights) | facts.model),
+            "libraries": facts.libraries,
         }
+
+    def trials(self, planned: Planned) -> list[KvTrial]:
+        """One for each policy. An error is kept in the trials that it stopped, since hours of others may follow."""
+        if not self._is_warm:  # So that no policy pays for cold weights and first calls.
+            ids, self._is_warm = planned.sample.context[:_WARM_UP_TOKENS], True
+            self.backend.prefill(ids, self.policies).compress(self.policies[0]).cache.generate(ids[-1:], 1)
+        trials = {trial["policy"]: trial for trial in blank_trials(planned, self.policies)}
         try:
             with tempfile.SpooledTemporaryFile(_LOGITS_IN_MEMORY_BYTES) as logits:
-                self._fill(trials, key, logits)
+                self._fill(trials, planned, logits)
         except Exception as error:
             for trial in trials.values():
                 trial["error"] = None if trial["measures"] else _reason(error)
         return list(trials.values())
 
-    def _fill(self, trials: dict[str, KvTrial], key: Key, logits: IO[bytes]) -> None:
-        sample = self.tasks[key.task].sample(self.prompter, key.seed, key.number)
+    def _fill(self, trials: dict[str, KvTrial], planned: Planned, logits: IO[bytes]) -> None:
+        key, sample = planned.key, planned.sample
         policies = [_for_sample(policy, key.seed, key.number) for policy in self.policies]
         context, prefill = self._prefill(sample, policies, key.number)
         for trial in trials.values():
-            trial["about"], trial["context_tokens"], trial["prefill"] = sample.about, len(sample.context), prefill
+            trial["prefill"] = prefill
         reference = _reference(context, policies[0], sample, logits) if sample.continuation else None
-        for policy in in_turn(policies, key.seed * self.tasks[key.task].count + key.number):
+        for policy in in_turn(policies, planned.turn):
             try:
-                trials[policy.label]["measures"] = self._measure(context, policy, key, sample, reference)
+                trials[policy.label]["measures"] = self._measure(context, policy, planned, reference)
             except Exception as error:
                 trials[policy.label]["error"] = _reason(error)
 
@@ -115,10 +171,8 @@ class Sampler:
         prefill["nll"] = context.nll
         return context, prefill
 
-    def _measure(
-        self, context: Context, policy: Policy, key: Key, sample: Sample, reference: _Reference | None
-    ) -> KvMeasures:
-        compressed = context.compress(policy)
+    def _measure(self, context: Context, policy: Policy, planned: Planned, reference: _Reference | None) -> KvMeasures:
+        sample, compressed = planned.sample, context.compress(policy)
         cache = compressed.cache
         measures = KvMeasures(
             compress_s=compressed.seconds,
@@ -133,11 +187,11 @@ class Sampler:
         )
         if reference:
             self._continue(measures, cache, sample.continuation, reference, policy)
-        stop_ids, tokenizer = self.backend.source.stop_ids, self.prompter.tokenizer
+        stop_ids, tokenizer = self.backend.source.stop_ids, self.backend.source.tokenizer
         for number, turn in enumerate(sample.turns, 1):
             ids = _generate(measures, cache, turn.question, turn.new_tokens, stop_ids)
             output = tokenizer.decode([token for token in ids if token not in stop_ids], skip_special=True)
-            score = scoring.score(self.tasks[key.task].metric, output, turn.expected)
+            score = scoring.score(planned.metric, output, turn.expected)
             measures["replies"].append(KvReply(output=output, expected=turn.expected, score=float(score)))
             if turn.gold and number < len(sample.turns):
                 cache.feed(turn.question + turn.gold)

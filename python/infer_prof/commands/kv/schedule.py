@@ -3,13 +3,13 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from infer_prof.commands.kv.sampler import Key
+from infer_prof.commands.kv.sampler import Finished, Key, Origin
 from infer_prof.commands.kv.schema import KvTrial
 from infer_prof.commands.kv.tasks import Task
 from infer_prof.measure.flags import PathLike, Progress
@@ -17,23 +17,26 @@ from infer_prof.measure.journal import JournalFile
 
 
 class Journal(JournalFile):
-    """Each line has the trials of one sample."""
+    """Each line has the trials of one sample, and on a cluster also the worker that ran it."""
 
     def __init__(self, identity: dict[str, Any], started: str, path: PathLike | None, resume: bool) -> None:
         super().__init__("kv", identity, started, path, resume)
-        self.samples: dict[Key, list[KvTrial]] = {}
-        adapter, labels = TypeAdapter(list[KvTrial]), [policy["label"] for policy in identity["policies"]]
+        self.samples: dict[Key, Finished] = {}
+        labels = [policy["label"] for policy in identity["policies"]]
+        adapter = TypeAdapter(tuple[list[KvTrial], Origin | None])
         for line in self.lines:
+            parts = (line.get("trials"), line.get("origin")) if isinstance(line, dict) else (line, None)
             with suppress(ValueError):  # A torn or damaged sample is measured again.
-                trials = adapter.validate_python(line, strict=True)
+                trials, origin = adapter.validate_python(parts, strict=True)
                 if [trial["policy"] for trial in trials if trial["measures"]] == labels:
-                    self.samples[Key(trials[0]["task"], trials[0]["seed"], trials[0]["index"])] = trials
+                    key = Key(trials[0]["task"], trials[0]["seed"], trials[0]["index"])
+                    self.samples[key] = Finished(key, trials, origin)
 
-    def add(self, key: Key, trials: list[KvTrial]) -> None:
+    def add(self, sample: Finished) -> None:
         """A sample with an error is not saved, so that resuming tries it again."""
-        self.samples[key] = trials
+        _, trials, origin = self.samples[sample.key] = sample
         if not any(trial["error"] for trial in trials):
-            self.append(trials)
+            self.append({"trials": trials, "origin": origin} if origin else trials)
 
 
 def keys_of(tasks: dict[str, Task], seeds: Sequence[int]) -> list[Key]:
@@ -50,13 +53,14 @@ def mixed(keys: list[Key]) -> list[Key]:
     return sorted(keys, key=shares.__getitem__)
 
 
-def announced(keys: list[Key], total: int, progress: Progress) -> Iterator[Key]:
-    """Times what the caller does with each key. A task that has not run yet is taken to be like the others."""
+def announced(keys: list[Key], total: int, finished: Sized, progress: Progress) -> Iterator[Key]:
+    """Times how long the caller takes to come for the next key. A task that has not run yet is taken to be like the
+    others."""
     left, done = Counter(key.task for key in keys), Counter[str]()
     spent_s = dict.fromkeys(left, 0.0)
     for place, key in enumerate(keys):
         line = f"Sample {total - len(keys) + place + 1} of {total}: {key.task}"
-        if place:
+        if len(finished) > total - len(keys):
             usual_s = sum(spent_s.values()) / place
             left_s = sum(
                 count * (spent_s[task] / done[task] if done[task] else usual_s) for task, count in left.items()

@@ -4,7 +4,8 @@ from typing import Any
 
 from typing_extensions import NotRequired, TypedDict
 
-from infer_prof.record.schema import Estimate
+from infer_prof.record import privacy
+from infer_prof.record.schema import Estimate, Machine
 
 BASELINE = "none"
 PERPLEXITY = "perplexity"
@@ -119,6 +120,8 @@ class KvTrial(TypedDict):
     prefill: KvPrefill | None
     measures: KvMeasures | None
     error: str | None
+    worker: NotRequired[int]
+    """On a cluster, its place in `workers`."""
 
 
 class KvPolicy(TypedDict):
@@ -137,11 +140,30 @@ class KvTask(TypedDict):
     data_sha256: dict[str, str]
 
 
-class KvConfig(TypedDict):
-    """All that decides a sample's outcome, apart from the machine and the build."""
-
+class KvModelHashes(TypedDict):
     model_sha256: dict[str, str]
     tokenizer_sha256: str
+
+
+def model_hash(hashes: KvModelHashes) -> str:
+    """One for all of a model's files, whatever their names."""
+    return privacy.digest([sorted(hashes["model_sha256"].values()), hashes["tokenizer_sha256"]])
+
+
+class KvWorker(TypedDict):
+    """A process of a cluster, which loaded the model once and finished a sample."""
+
+    machine: int
+    """From 1. Workers share a number if they had one host, the same share of it and the same device."""
+    hardware: Machine
+    runtime: dict[str, Any]
+    model_sha256: str
+    software_sha256: str
+
+
+class KvConfig(KvModelHashes):
+    """All that decides a sample's outcome, apart from the machine and the build."""
+
     runtime: str
     weights: str | None
     random_weights: bool
@@ -167,7 +189,7 @@ class KvCache(TypedDict):
 
 
 class KvSpeed(TypedDict):
-    compress_s: KvSpread
+    compress_s: KvSpread | None
     compress_peak_bytes: KvSpread | None
     tpot_s: KvSpread | None
     tpot_p50_s: float | None
@@ -229,6 +251,20 @@ class KvTaskSummary(TypedDict):
     prefill_peak_bytes: KvSpread | None
     prefill_perplexity: Estimate | None
     sample_prefill_perplexity: KvSpread | None
+    machine: NotRequired[int]
+    """On a cluster, the one that ran most of the task. Times and peaks here and in `results` are from it alone."""
+
+
+class KvTiming(TypedDict):
+    """One policy on the samples of one task that one machine finished."""
+
+    task: str
+    policy: str
+    machine: int
+    samples: int
+    prefill_tok_s: float | None
+    speed: KvSpeed
+    speedup: KvContrast | None
 
 
 class KvChoice(TypedDict):
@@ -255,7 +291,10 @@ class KvSection(TypedDict):
     notes: list[str]
     layers: list[KvShape]
     trials: list[KvTrial]
+    workers: NotRequired[list[KvWorker]]
+    """Only on a cluster, as are `timings`."""
     # Derived
+    timings: NotRequired[list[KvTiming]]
     config_sha256: NotRequired[str]
     tasks: NotRequired[list[KvTaskSummary]]
     results: NotRequired[list[KvResult]]

@@ -7,7 +7,18 @@ from typing import Any
 
 from infer_prof.commands.kv import figures, recheck, resampling
 from infer_prof.commands.kv.figures import Done, spread_of_known
-from infer_prof.commands.kv.schema import BASELINE, PERPLEXITY, KvChoice, KvResult, KvSection, KvTaskSummary, KvTrial
+from infer_prof.commands.kv.schema import (
+    BASELINE,
+    PERPLEXITY,
+    KvChoice,
+    KvPrefill,
+    KvResult,
+    KvSection,
+    KvTaskSummary,
+    KvTiming,
+    KvTrial,
+    KvWorker,
+)
 from infer_prof.record import privacy
 from infer_prof.record.bundle import Layout
 from infer_prof.record.names import grouped
@@ -41,18 +52,56 @@ def summarise(data: Data) -> None:
     policies = {policy["label"]: policy for policy in config["policies"]}
     metrics = {task["label"]: task["metric"] for task in config["tasks"]}
     kv["config_sha256"] = privacy.digest(config)
-    kv["tasks"] = [_task(label, by_task.get(label, [])) for label in metrics]
-    kv["results"] = []
-    for label, trials in by_task.items():
-        finished = (Done(trial, measures) for trial in trials if (measures := trial["measures"]))
-        done = grouped(finished, lambda each: each.trial["policy"])
+    kv["tasks"], kv["results"], timings = [], [], list[KvTiming]()
+    for label in metrics:
+        trials = by_task.get(label, [])
+        # Times are never pooled across machines.
+        machines = _by_machine(trials, kv.get("workers"))
+        main = max(machines, key=lambda number: len(machines[number]), default=1)
+        kv["tasks"].append(_task(label, trials, machines.get(main, [])))
+        if "workers" in kv and machines:
+            kv["tasks"][-1]["machine"] = main
+            timings += [timing for number, own in machines.items() for timing in _timings(label, number, own)]
+        done, timed = _by_policy(trials), _by_policy(machines.get(main, []))
         results = [
-            figures.result(own, [] if name == BASELINE else done.get(BASELINE, []), policies[name], kv["layers"])
+            figures.result(own, timed.get(name, []), _baseline(name, done), policies[name], kv["layers"])
             for name, own in done.items()
         ]
         _mark_frontier(results, -1 if metrics[label] == PERPLEXITY else 1)
         kv["results"] += results
     kv["choices"] = [] if config["random_weights"] else _choices(kv, guessing_tasks(data))
+    if "workers" in kv:
+        kv["timings"] = timings
+
+
+def _by_machine(trials: list[KvTrial], workers: list[KvWorker] | None) -> dict[int, list[KvTrial]]:
+    if workers is None:
+        return {1: trials}
+    ran = (trial for trial in trials if trial["measures"] or "worker" in trial)
+    return dict(sorted(grouped(ran, lambda trial: workers[trial["worker"]]["machine"]).items()))
+
+
+def _by_policy(trials: list[KvTrial]) -> dict[str, list[Done]]:
+    finished = (Done(trial, measures) for trial in trials if (measures := trial["measures"]))
+    return grouped(finished, lambda each: each.trial["policy"])
+
+
+def _baseline(policy: str, done: dict[str, list[Done]]) -> list[Done]:
+    return [] if policy == BASELINE else done.get(BASELINE, [])
+
+
+def _timings(task: str, machine: int, trials: list[KvTrial]) -> Iterator[KvTiming]:
+    done, prefill_tok_s = _by_policy(trials), _prefill_tok_s(_prefills(trials))
+    for policy, own in done.items():
+        yield {
+            "task": task,
+            "policy": policy,
+            "machine": machine,
+            "samples": len(own),
+            "prefill_tok_s": prefill_tok_s,
+            "speed": figures.speed(own),
+            "speedup": figures.speedup(own, _baseline(policy, done)),
+        }
 
 
 def guessing_tasks(data: Data) -> list[str]:
@@ -64,15 +113,25 @@ def guessing_tasks(data: Data) -> list[str]:
 
 
 def derived(data: Data) -> Derived:
-    yield KvSection.__optional_keys__, [data["kv"]]
+    yield KvSection.__optional_keys__ - {"workers"}, [data["kv"]]
 
 
-def _task(label: str, trials: list[KvTrial]) -> KvTaskSummary:
-    samples = grouped(trials, lambda trial: (trial["seed"], trial["index"])).values()
-    filled = [
-        (tokens, fill) for first, *_ in samples if (tokens := first["context_tokens"]) and (fill := first["prefill"])
-    ]
+def _samples(trials: list[KvTrial]) -> list[list[KvTrial]]:
+    return list(grouped(trials, lambda trial: (trial["seed"], trial["index"])).values())
+
+
+def _prefills(trials: list[KvTrial]) -> list[tuple[int, KvPrefill]]:
+    firsts = (sample[0] for sample in _samples(trials))
+    return [(tokens, fill) for first in firsts if (tokens := first["context_tokens"]) and (fill := first["prefill"])]
+
+
+def _prefill_tok_s(filled: list[tuple[int, KvPrefill]]) -> float | None:
     timed = [(tokens, seconds) for tokens, fill in filled if (seconds := fill["seconds"]) is not None]
+    return sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed) if timed else None
+
+
+def _task(label: str, trials: list[KvTrial], on_one_machine: list[KvTrial]) -> KvTaskSummary:
+    samples, filled, timed = _samples(trials), _prefills(trials), _prefills(on_one_machine)
     # Nothing predicts the first token.
     scored = [(nll, tokens - 1) for tokens, fill in filled if (nll := fill["nll"]) is not None and tokens > 1]
     return {
@@ -80,9 +139,9 @@ def _task(label: str, trials: list[KvTrial]) -> KvTaskSummary:
         "samples": len(samples),
         "failed": sum(any(trial["measures"] is None for trial in sample) for sample in samples),
         "context_tokens": statistics.fmean(tokens for tokens, _ in filled) if filled else None,
-        "prefill_s": spread_of_known(seconds for _, seconds in timed),
-        "prefill_tok_s": sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed) if timed else None,
-        "prefill_peak_bytes": spread_of_known(fill["peak_bytes"] for _, fill in filled),
+        "prefill_s": spread_of_known(fill["seconds"] for _, fill in timed),
+        "prefill_tok_s": _prefill_tok_s(timed),
+        "prefill_peak_bytes": spread_of_known(fill["peak_bytes"] for _, fill in timed),
         "prefill_perplexity": resampling.bootstrap(figures.perplexity, *zip(*scored, strict=True)) if scored else None,
         "sample_prefill_perplexity": spread_of_known(math.exp(nll / tokens) for nll, tokens in scored),
     }

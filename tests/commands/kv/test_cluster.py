@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -256,6 +257,7 @@ def test_times_are_from_one_machine_and_quality_from_all():
     ("cluster", "said"),
     [
         ("tcp://FREE", "No Dask scheduler answers at tcp://127.0.0.1:"),
+        ("MUTE", "(timed out)"),
         ("http://FREE", "No Dask scheduler answers at http://127.0.0.1:"),
         ("", "must be a scheduler's address"),
         ("local:workers=0", "from 1 to 256"),
@@ -265,7 +267,9 @@ def test_times_are_from_one_machine_and_quality_from_all():
 def test_a_bad_cluster_is_refused_before_any_work(tiny_llama, cluster, said, monkeypatch):
     require("distributed")
     monkeypatch.setattr("infer_prof.commands.kv.cluster.client._CONNECT_S", 0.2)
-    status, _, err = command("kv", tiny_llama, "--cluster", cluster.replace("FREE", free_address()))
+    with socket.create_server(("127.0.0.1", 0)) as mute:  # As the dashboard's port is to a Dask client.
+        address = cluster.replace("FREE", free_address()).replace("MUTE", f"127.0.0.1:{mute.getsockname()[1]}")
+        status, _, err = command("kv", tiny_llama, "--cluster", address)
     assert (status, said in err, "Checking" in err) == (2, True, False)
 
 

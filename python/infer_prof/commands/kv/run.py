@@ -170,7 +170,7 @@ def _name_workers(report: Data, cluster: "Cluster", samples: list[Finished]) -> 
                 )
             )
     if cluster.repeated:
-        message = f"A worker was lost {counted(cluster.repeated, 'time')}, and its sample was handed out again."
+        message = f"Lost workers made {counted(cluster.repeated, 'sample')} run again."
         warnings.add(report, "worker_lost", f"{message} Each sample counts once.")
     if cluster.local_threads > (cpus := report["machine"]["usable_cpus"]):
         message = f"The workers' {cluster.local_threads} threads share {counted(cpus, 'CPU')}, so speeds are too low."

@@ -10,7 +10,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +30,8 @@ from infer_prof.errors import InferProfError
 from infer_prof.measure.flags import Progress
 from infer_prof.runtimes.protocol import Setup
 
-_CONNECT_S = 4
+_CONNECT_S = 3
+_RECONNECT_S = 10
 _FIRST_WORKER_S = 3
 # Long enough for Dask to restart a worker that died.
 _NEXT_WORKER_S = 20
@@ -64,19 +65,32 @@ def connected(address: str, threads: int | None, progress: Progress) -> Iterator
             address = stack.enter_context(local.started(workers, threads))
         else:
             progress("Connecting to the scheduler")
-        try:
-            timeout_s = _SILENT_SCHEDULER_S if local_threads else _CONNECT_S
-            client = distributed.Client(address, timeout=timeout_s, set_as_default=False)  # type: ignore[no-untyped-call]
-        except Exception as error:  # Dask lets through whatever a bad address or another kind of server causes.
-            cause = str(error.__cause__ or error).partition("\n")[0].rpartition(">: ")[2] or "timed out"
-            raise InferProfError(
-                f"No Dask scheduler answers at {address} ({cause}). Start one with `dask scheduler` and give the "
-                "address that it prints, such as tcp://HOST:8786, or use --cluster local:workers=N."
-            ) from None
+            _require_scheduler(address)
+        client = distributed.Client(address, set_as_default=False, timeout=_RECONNECT_S)  # type: ignore[no-untyped-call]
         stack.callback(client.close)
         cluster = Cluster(client, threads, local_threads, progress)
         cluster.workers(_FIRST_WORKER_S)
         yield cluster
+
+
+def _require_scheduler(address: str) -> None:
+    """Dask's client would wait for ever on another kind of server, such as the scheduler's own dashboard."""
+
+    async def ask() -> None:
+        security = distributed.Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+        async with distributed.rpc(address, timeout=_CONNECT_S, connection_args=security) as server:  # type: ignore[no-untyped-call]
+            if (kind := (await server.identity())["type"]) != "Scheduler":
+                raise OSError(f"it is a {kind}")
+
+    try:
+        with ThreadPoolExecutor() as thread:  # The caller may have an event loop running, as in a notebook.
+            thread.submit(asyncio.run, asyncio.wait_for(ask(), 1.5 * _CONNECT_S)).result()
+    except Exception as error:  # Dask lets through whatever a bad address causes.
+        cause = str(error.__cause__ or error).partition("\n")[0].rpartition(": ")[2] or "timed out"
+        raise InferProfError(
+            f"No Dask scheduler answers at {address} ({cause}). Start one with `dask scheduler` and give the "
+            "address that it prints, such as tcp://HOST:8786, or use --cluster local:workers=N."
+        ) from None
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Times one `kv` command without a cluster and on one-thread workers, and checks that the results are the same.
+"""Times one `kv` command without a cluster and on one-thread workers, and hashes the results of each.
 
 python benches/kv_cluster.py HuggingFaceTB/SmolLM2-135M-Instruct
 """
@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from infer_prof.record import privacy
 
 _WORK = (
     "--kv snapkv:keep=0.5 quant:bits=4 -n 16 -t 1 "
@@ -32,15 +34,13 @@ def timed(model: str, flags: list[str]) -> tuple[float, list[Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2], help="0 runs without a cluster")
     args = parser.parse_args()
 
-    runs = {"no cluster": timed(args.model, [])}
-    runs |= {str(count): timed(args.model, ["--cluster", f"local:workers={count}"]) for count in args.workers}
-    first_s, alone = runs[str(args.workers[0])][0], runs["no cluster"][1]
-    print("| Workers | Seconds | Speed-up | Same results |\n|---|--:|--:|---|")
-    for name, (seconds, outcomes) in runs.items():
-        print(f"| {name} | {seconds:.1f} | {first_s / seconds:.2f} | {'yes' if outcomes == alone else 'NO'} |")
+    print("| Workers | Seconds | Hash of the results |\n|---|--:|---|")
+    for count in args.workers:
+        seconds, outcomes = timed(args.model, ["--cluster", f"local:workers={count}"] if count else [])
+        print(f"| {count} | {seconds:.1f} | {privacy.digest(outcomes)[:12]} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -122,9 +122,8 @@ class Cluster:
     def _known(self) -> Any:
         with suppress(OSError, asyncio.TimeoutError, CancelledError):
             if self.client.status == "running" and (scheduler := self.client.scheduler):
-                return self.client.sync(scheduler.identity, n_workers=-1, callback_timeout=_SILENT_SCHEDULER_S)[
-                    "workers"
-                ]
+                identity = self.client.sync(scheduler.identity, n_workers=-1, callback_timeout=_SILENT_SCHEDULER_S)
+                return identity["workers"]
         raise InferProfError("The scheduler has stopped answering. Start it and its workers again.")
 
     def job(self, runtime: str, setup: Setup, policies: list[Policy], new_tokens: int, model_sha256: str) -> worker.Job:
@@ -150,7 +149,8 @@ class Cluster:
                     count -= 1
                     yield Finished(planned.key, *answer)
                     continue
-                self.client.cancel([future, models.pop(address)])
+                future.release()
+                models.pop(address).release()
                 deaths[planned.key] += 1
                 if deaths[planned.key] < _MOST_DEATHS:
                     again.append(planned)

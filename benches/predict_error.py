@@ -35,7 +35,18 @@ TYPES, RUNTIMES = ("F16", "Q8_0", "Q4_0"), ("native", "llama.cpp")
 
 def measured(path: Path, runtime: str, depth: int, repeat: int) -> dict[str, float]:
     """In a fresh process, as a user's would be. Filling the cache warms a deep run up."""
-    flags = ["-r", runtime, "-d", depth, "-n", 32, "--repeat", 1 if depth else repeat, "--warmup", int(not depth)]
+    flags = [
+        "-r",
+        runtime,
+        "-d",
+        depth,
+        "-n",
+        32,
+        "--repeat",
+        1 if depth and runtime != "native" else repeat,
+        "--warmup",
+        int(not depth),
+    ]
     command = [sys.executable, "-m", "infer_prof", "bench", path, *flags, "--json"]
     (run,) = json.loads(subprocess.check_output(list(map(str, command)), stderr=subprocess.DEVNULL))["runs"]
     rates = {name: run["metrics"][f"{name}_tok_s"]["median"] for name in ("prefill", "decode")}
@@ -46,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--depth", type=int, default=4096)
-    parser.add_argument("--repeat", type=int, default=2)
+    parser.add_argument("--repeat", type=int, default=3)
     args = parser.parse_args()
     errors: dict[tuple[str, str], list[float]] = {}
     inside = []

@@ -118,6 +118,7 @@ def test_weight_types_side_by_side(tiny_llama):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_three_runtimes_in_one_table(tiny_llama, tiny_llama_gguf):
     require("llama_cpp")
     report = infer_prof.profile(
@@ -130,6 +131,7 @@ def test_three_runtimes_in_one_table(tiny_llama, tiny_llama_gguf):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_gemma_shows_all_its_sections_in_80_columns(tiny_gemma4):
     report = infer_prof.gemma(tiny_gemma4, **SMALL)
     shown = page(report)
@@ -147,6 +149,7 @@ def test_gemma_shows_all_its_sections_in_80_columns(tiny_gemma4):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_gemma_frees_its_model_before_the_probes_take_their_memory(tiny_gemma4, monkeypatch):
     def models():
         return sum(type(each) is infer_prof.Model for each in gc.get_objects())
@@ -159,6 +162,7 @@ def test_gemma_frees_its_model_before_the_probes_take_their_memory(tiny_gemma4, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_the_prediction_is_that_of_transformers(tiny_gemma4, model):
     torch = require("torch")
     with torch.no_grad():
@@ -182,6 +186,7 @@ def test_kv_sharing_saves_the_shared_layers_keys_and_values(model):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_random_weights_are_labelled_and_predict_nothing(tiny_gemma4):
     report = infer_prof.gemma(tiny_gemma4, random_weights=True, **SMALL)
     prediction = report.data["prediction"]
@@ -210,6 +215,7 @@ def test_another_family_shows_only_its_own_parts(tiny_llama):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 def test_gemma_shows_torchs_answer_when_asked(tiny_gemma4):
     report = infer_prof.gemma(tiny_gemma4, "torch:device=cpu", **SMALL)
     assert report.runs[1]["answer"]["text"] == report.data["prediction"]["continuation"]

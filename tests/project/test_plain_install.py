@@ -24,10 +24,19 @@ SMALLER = {
     "bench": TIMED,
     "predict": "",
     "tune": "--seconds 1 -p 8 -n 2",
-    "kv": "--samples 1 -t 1",
+    "kv": "--samples 1 -t 1 --kv snapkv spg --task perplexity:length=256 needle:length=256,depth=50",
     "mask": "--repeat 1 -t 1",
     "draft": TIMED,
 }
+# In one process, so that they share their imports and the machine's ceilings.
+RUN_ALL = """
+import json, sys
+from infer_prof.cli import main
+
+for words in json.loads(sys.argv[1]):
+    assert not main(words), words
+    print("It has ended.")
+"""
 TOKENISE = """
 import json, sys
 from infer_prof.engine.masking import tokens
@@ -38,8 +47,8 @@ for model in sys.argv[1:]:
     tokenizer = resolve(model).tokenizer
     ids = [tokenizer.encode(text) for text in texts]
     decoded = [tokenizer.decode(each, skip_special=skips) for each in ids for skips in (False, True)]
-    vocabulary = tokens.read(tokens.origin_of(model), tokenizer.size, ())
-    results[model] = [ids, decoded, [piece.hex() for piece in vocabulary.pieces], vocabulary.strips_space]
+    asked = tokens.origin_of(model), tokenizer.size, ()
+    results[model] = [ids, decoded, [piece.hex() for piece in tokens.pieces(*asked)], tokens.read(*asked).strips_space]
 json.dump(results, sys.stdout)
 """
 
@@ -57,12 +66,11 @@ def test_the_readme_s_examples_run(programs, tmp_path, tiny_gemma4, tiny_llama, 
     shutil.copy(tiny_llama_gguf, tmp_path / "model.gguf")
     lines = [line for block in pages.blocks(pages.MANUAL[0]) for line in pages.command_lines(block)]
     assert {line.split()[1] for line in lines} == SMALLER.keys()
-    for line in lines:
-        words = shlex.split(pages.with_tiny_models(line).replace("ollama:gemma4:e2b", "./gemma"))
-        command = [programs / words[0], *words[1:], *shlex.split(SMALLER[words[1]])]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0 and "Warning:" not in done.stderr, (line, done.stderr)
-        assert "failed" not in done.stdout.split(), (line, done.stdout)
+    tiny = (shlex.split(pages.with_tiny_models(line).replace("ollama:gemma4:e2b", "./gemma"))[1:] for line in lines)
+    commands = json.dumps([[*words, *shlex.split(SMALLER[words[0]])] for words in tiny])
+    done = subprocess.run([programs / "python", "-c", RUN_ALL, commands], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning:" not in done.stderr, done.stderr
+    assert done.stdout.count("It has ended.") == len(lines) and "failed" not in done.stdout.split(), done.stdout
 
 
 def test_every_kind_of_tokenizer_gives_what_it_gives_in_the_other_tests(

@@ -1,5 +1,7 @@
 """Ceilings with round values, for figures that can be worked out on paper."""
 
+import functools
+
 import pytest
 from infer_prof import _core
 from infer_prof.measure import ceilings
@@ -24,9 +26,10 @@ def probes(monkeypatch):
     monkeypatch.setattr(_core, "read_bandwidth", read_bandwidth)
     monkeypatch.setattr(_core, "memory_bandwidth", read_bandwidth)
     monkeypatch.setattr(_core, "peak_flops", peak_flops)
-    ceilings.forget()
-    yield calls
-    ceilings.forget()
+    # With caches of their own, so that the real samples outlast the test.
+    for name in ("_read_samples", "_peak_samples"):
+        monkeypatch.setattr(ceilings, name, functools.cache(getattr(ceilings, name).__wrapped__))
+    return calls
 
 
 @pytest.fixture

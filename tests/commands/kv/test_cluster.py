@@ -229,6 +229,21 @@ def test_a_cluster_that_cannot_serve_says_why_and_loses_nothing(tiny_llama, alon
     assert (len(journal.read_text().splitlines()), capfd.readouterr().err) == (1 + 4, "")
 
 
+@pytest.mark.slow
+def test_a_local_cluster_serves_nobody_without_its_key():
+    distributed = require("distributed")
+    from infer_prof.commands.kv.cluster import local
+
+    with local.started(1, 1) as (address, key):
+        with distributed.Client(address, security=key, set_as_default=False) as client:
+            assert [each[:16] for each in client.nthreads()] == ["tls://127.0.0.1:"]
+        stranger = distributed.Security.temporary()
+        stranger.tls_ca_file = key.tls_ca_file
+        for attempt in ({"address": address.replace("tls", "tcp")}, {"address": address, "security": stranger}):
+            with pytest.raises(OSError):
+                distributed.Client(**attempt, timeout=0.5, set_as_default=False)
+
+
 def test_times_are_from_one_machine_and_quality_from_all():
     """The saved report has two samples of each task. The second is given to a machine that takes 3 s a token."""
     data = json.loads((SAVED / "kv.json").read_text())

@@ -92,7 +92,7 @@ def _connect(asked: Kv, stack: ExitStack, progress: Progress) -> "Cluster":
         )
     if isinstance(asked.model, Model):
         raise InferProfError("A loaded model can't be sent to a cluster. Give its name or its path instead.")
-    if importlib.util.find_spec("distributed") is None:
+    if not all(map(importlib.util.find_spec, ("distributed", "cryptography"))):
         raise InferProfError("--cluster needs Dask. Install it with: pip install 'infer-prof[cluster]'")
     from infer_prof.commands.kv.cluster.client import connected
 

@@ -218,9 +218,12 @@ class _Search:
     def _is_settled(self, found: Confirmation) -> bool:
         """Stopping at the first significant round would raise false claims, so only a gain far beyond doubt does."""
         speedup = section.tried_speedup(found, defaults.LOAD_NOISE)
-        if speedup and speedup["low"] and speedup["low"] ** 2 > speedup["value"] > 1:
+        assert speedup and speedup["low"]
+        if speedup["low"] ** 2 > speedup["value"] > 1:
             return True
-        return len(found["best_s"]) >= _USUAL_ROUNDS and self._left_s() < found["start_s"][-1] + found["best_s"][-1]
+        is_out_of_time = self._left_s() < found["start_s"][-1] + found["best_s"][-1]
+        is_worth_more = speedup["value"] > _HOPELESS and not section.is_gain(speedup)
+        return len(found["best_s"]) >= _USUAL_ROUNDS and is_out_of_time and not is_worth_more
 
     def result(self) -> Tuning:
         found = self._confirmation

@@ -56,17 +56,17 @@ def connected(address: str, threads: int | None, progress: Progress) -> Iterator
         stack.enter_context(silence_logging_cmgr(logging.CRITICAL + 1))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", VersionMismatchWarning)
-        local_threads = 0
+        local_threads, security = 0, None
         if address.partition(":")[0] == "local":
             workers = options.build(_Local, *options.split(address)).workers
             threads = threads or max(host.default_threads() // workers, 1)
             local_threads = workers * threads
             progress("Starting the workers")
-            address = stack.enter_context(local.started(workers, threads))
+            address, security = stack.enter_context(local.started(workers, threads))
         else:
             progress("Connecting to the scheduler")
             _require_scheduler(address)
-        client = distributed.Client(address, set_as_default=False, timeout=_RECONNECT_S)  # type: ignore[no-untyped-call]
+        client = distributed.Client(address, set_as_default=False, timeout=_RECONNECT_S, security=security)  # type: ignore[no-untyped-call]
         stack.callback(client.close)
         cluster = Cluster(client, threads, local_threads, progress)
         cluster.workers(_FIRST_WORKER_S)

@@ -5,6 +5,7 @@ They are plain subprocesses, since Dask's own would run the user's script again 
 
 import asyncio
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -23,8 +24,15 @@ from infer_prof.errors import InferProfError
 
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[4:]; import {__name__} as local; local.serve(*sys.argv[1:4])"
 _START_S = 120
+# In a folder that only its owner can read.
+_KEY_FILE = "security.pickle"
 # Dask opens an HTTP port even without a dashboard. It gets no pages.
-_LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_LOOPBACK: dict[str, Any] = {
+    "host": "127.0.0.1",
+    "protocol": "tls",
+    "dashboard": False,
+    "dashboard_address": "127.0.0.1:0",
+}
 _SETTINGS = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -33,13 +41,18 @@ _SETTINGS = {
 
 
 @contextmanager
-def started(workers: int, threads: int) -> Iterator[str]:
-    """Gives the scheduler's address once all workers have joined."""
+def started(workers: int, threads: int) -> Iterator[tuple[str, Any]]:
+    """Gives the scheduler's address and its key once all workers have joined.
+
+    A cluster runs any code that it is sent, and other users can reach a loopback port. So it asks for that key.
+    """
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="infer-prof-", ignore_cleanup_errors=True))
         stack.enter_context(dask.config.set(_SETTINGS | {"temporary-directory": folder}))
-        spec = {"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0, "protocol": "tcp"}}
-        cluster = stack.enter_context(distributed.SpecCluster(scheduler=spec))  # type: ignore[no-untyped-call]
+        security = distributed.Security.temporary()  # type: ignore[no-untyped-call]
+        Path(folder, _KEY_FILE).write_bytes(pickle.dumps(security))
+        spec = {"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0, "security": security}}
+        cluster = stack.enter_context(distributed.SpecCluster(scheduler=spec, security=security))  # type: ignore[no-untyped-call]
         log = Path(folder, "workers.log")
         output = stack.enter_context(log.open("wb"))
         command = [sys.executable, "-c", _BOOTSTRAP, cluster.scheduler_address, str(threads), folder, *sys.path]
@@ -57,7 +70,7 @@ def started(workers: int, threads: int) -> Iterator[str]:
                 said = log.read_text(errors="replace").strip().rpartition("\n")[2] or "no output"
                 raise InferProfError(f"A local worker did not start ({said}). Use fewer workers, or check Dask.")
             time.sleep(0.02)
-        yield cluster.scheduler_address
+        yield cluster.scheduler_address, security
 
 
 def serve(address: str, threads: str, folder: str) -> None:
@@ -73,7 +86,8 @@ def serve(address: str, threads: str, folder: str) -> None:
 
     async def work() -> None:
         # Dask would pause a worker that is near its share of the memory, and a model can't be spilled.
-        async with distributed.Worker(address, nthreads=int(threads), memory_limit=0, **_LOOPBACK) as worker:
+        own = _LOOPBACK | {"security": pickle.loads(Path(folder, _KEY_FILE).read_bytes()), "memory_limit": 0}
+        async with distributed.Worker(address, nthreads=int(threads), **own) as worker:
             await worker.finished()
         watcher.join()
 

@@ -242,8 +242,30 @@ impl Places {
         outer.filter(|&place| is_one(self.nodes[place as usize].spot)).count()
     }
 
+    /// Moves the sorted `places` on by the bytes. `spare` is left empty.
+    pub fn advance(&mut self, places: &mut Vec<Place>, mut bytes: &[u8], spare: &mut Vec<Place>) {
+        // Most tokens stay within one string, where the places on the way need no numbers.
+        if let [place] = places[..]
+            && let Node { spot: Spot::Lexeme { lexeme, mut state, mut count }, then, .. } = self.nodes[place as usize]
+        {
+            let dfa = &self.grammar.lexemes[lexeme as usize].dfa;
+            while let Some(edge) = bytes.first().filter(|_| !dfa.accepts(state)).and_then(|&byte| dfa.edge(state, byte))
+            {
+                (state, count, bytes) = (edge.next, count + u32::from(edge.counts), &bytes[1..]);
+            }
+            places.clear();
+            places.extend(self.in_lexeme(lexeme, state, count, then));
+        }
+        for &byte in bytes {
+            places.drain(..).for_each(|place| self.step(place, byte, spare));
+            spare.sort_unstable();
+            spare.dedup();
+            std::mem::swap(places, spare);
+        }
+    }
+
     /// Adds the places that the byte leads to.
-    pub fn step(&mut self, place: Place, byte: u8, out: &mut Vec<Place>) {
+    fn step(&mut self, place: Place, byte: u8, out: &mut Vec<Place>) {
         let Node { spot: Spot::Lexeme { lexeme, state, count }, then, .. } = self.nodes[place as usize] else {
             let moves = self.moves(place);
             return out

@@ -19,6 +19,7 @@ pub struct States {
     numbers: HashMap<Arc<[Place]>, u32>,
     /// Of the state last asked about.
     onward: Vec<(Place, Tokens)>,
+    scratch: [Vec<Place>; 2],
 }
 
 fn listed<'a>(trie: &'a Trie, tokens: &'a Tokens) -> (u64, &'a [u32]) {
@@ -38,7 +39,8 @@ fn wide(tokens: u32) -> usize {
 
 impl States {
     pub fn new(places: Places, start: Option<Place>) -> Self {
-        let mut states = Self { places, sets: Vec::new(), numbers: HashMap::new(), onward: Vec::new() };
+        let (sets, numbers, onward, scratch) = Default::default();
+        let mut states = Self { places, sets, numbers, onward, scratch };
         states.number(start.as_slice());
         states
     }
@@ -101,17 +103,17 @@ impl Graph for States {
 
     fn next(&mut self, state: usize, token: u32, remaining: usize) -> Option<usize> {
         let (vocabulary, after) = (self.places.vocabulary.clone(), narrow(remaining.checked_sub(1)?));
-        let (mut now, mut next) = (self.sets[state].to_vec(), Vec::new());
-        for &byte in Some(vocabulary.piece(token)).filter(|piece| !piece.is_empty())? {
-            now.drain(..).for_each(|place| self.places.step(place, byte, &mut next));
-            next.sort_unstable();
-            next.dedup();
-            std::mem::swap(&mut now, &mut next);
-        }
+        let piece = Some(vocabulary.piece(token)).filter(|piece| !piece.is_empty())?;
+        let [mut now, mut spare] = std::mem::take(&mut self.scratch);
+        now.clear();
+        now.extend_from_slice(&self.sets[state]);
+        self.places.advance(&mut now, piece, &mut spare);
         self.places.begin_question();
         let fits = now.iter().any(|&place| self.places.bounds[place as usize].most <= after)
             || now.iter().any(|&place| self.places.is_within(place, after));
-        fits.then(|| self.number(&now) as usize)
+        let next = fits.then(|| if now == *self.sets[state] { state } else { self.number(&now) as usize });
+        self.scratch = [now, spare];
+        next
     }
 
     fn successors(&mut self, state: usize, out: &mut Vec<(u32, u32)>) -> usize {

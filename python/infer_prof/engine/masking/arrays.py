@@ -14,13 +14,12 @@ _INT64 = np.dtype(np.int64)
 
 def integers(name: str, values: Any) -> Ints:
     """Contiguous int64."""
-    if type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray:
-        return values
-    return np.array(integer_array(name, values), np.int64, order="C")
+    return np.require(integer_array(name, values), np.int64, "CAE")
 
 
 def per_row(name: str, values: Any, rows: int | None = None) -> Ints:
-    array = integers(name, values)
+    is_ready = type(values) is np.ndarray and values.dtype is _INT64 and values.flags.carray
+    array: Ints = values if is_ready else integers(name, values)
     if array.ndim != 1 or (rows is not None and len(array) != rows):
         wanted = "batch" if rows is None else rows
         raise InferProfError(f"{name} must have the shape [{wanted}], one for each row, not {list(array.shape)}.")

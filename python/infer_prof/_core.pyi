@@ -287,9 +287,8 @@ class Vocabulary:
 class Automaton:
     """A deterministic token automaton. The start is 0. One from a regex or a schema numbers states as they are met.
 
-    Batch arguments are C-contiguous. An id among `stop_ids` is allowed exactly at a goal, unless the automaton has an
-    edge on it, which makes it an ordinary token. `remaining` includes the token being chosen. A row that can't reach
-    a goal within it is allowed nothing.
+    Batch arguments are C-contiguous. `stop_ids` are on no edge, and are allowed exactly at a goal. `remaining` includes
+    the token being chosen. A row that can't reach a goal within it is allowed nothing.
     """
 
     def __new__(cls, transitions: _Ints, goals: Sequence[int], vocab_size: int) -> Automaton:

@@ -43,12 +43,10 @@ impl Automaton {
         states.iter().zip(remaining).map(row).collect()
     }
 
-    fn stops(&self, Ids(mut ids): Ids) -> Vec<u32> {
-        ids.retain(|&id| self.inner.can_stop(id));
-        ids
-    }
-
     fn masks<'a>(&self, states: &Ints, remaining: &Ints, stops: &'a [u32]) -> PyResult<Vec<Allowed<'a>>> {
+        if stops.iter().any(|&stop| stop as usize >= self.inner.vocab_size()) {
+            return refuse("A stop id is outside the vocabulary. Use the automaton's own.".into());
+        }
         let rows = self.rows(states, remaining)?;
         Ok(rows.into_iter().map(|(state, left)| self.inner.allowed(state, left, stops)).collect())
     }
@@ -124,8 +122,7 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<()> {
-        let stops = self.stops(stop_ids);
-        let masks = self.masks(&states, &remaining, &stops)?;
+        let masks = self.masks(&states, &remaining, &stop_ids.0)?;
         self.check_logits(&**logits, masks.len())?;
         let rows = logits.as_slice_mut()?.chunks_exact_mut(self.inner.vocab_size());
         py.detach(|| masks.iter().zip(rows).for_each(|(mask, row)| mask.apply(self.isa, row)));
@@ -140,8 +137,7 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<NewInts<'py>> {
-        let stops = self.stops(stop_ids);
-        let masks = self.masks(&states, &remaining, &stops)?;
+        let masks = self.masks(&states, &remaining, &stop_ids.0)?;
         self.check_logits(&*logits, masks.len())?;
         let rows = logits.as_slice()?.chunks_exact(self.inner.vocab_size());
         let best = |(mask, row): (&Allowed, _)| Ok(mask.argmax(self.isa, row)?.map_or(-1, i64::from));
@@ -163,8 +159,7 @@ impl Automaton {
         remaining: Ints,
         stop_ids: Ids,
     ) -> PyResult<Bound<'py, PyArray2<u8>>> {
-        let stops = self.stops(stop_ids);
-        let (masks, width) = (self.masks(&states, &remaining, &stops)?, self.inner.vocab_size().div_ceil(8));
+        let (masks, width) = (self.masks(&states, &remaining, &stop_ids.0)?, self.inner.vocab_size().div_ceil(8));
         let mut bytes = Vec::with_capacity(masks.len() * width + 8);
         for (row, mask) in masks.iter().enumerate() {
             bytes.extend(mask.words().iter().flat_map(|word| word.to_le_bytes()));

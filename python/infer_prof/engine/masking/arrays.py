@@ -9,7 +9,7 @@ from infer_prof.engine.integers import integer_array
 from infer_prof.errors import InferProfError
 
 Ints = NDArray[np.int64]
-_INT64 = np.dtype(np.int64)
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 
 def integers(name: str, values: Any) -> Ints:
@@ -29,7 +29,7 @@ def per_row(name: str, values: Any, rows: int | None = None) -> Ints:
 def logits_of(logits: Any, vocab_size: int) -> NDArray[np.float32]:
     """The caller's own memory, never a copy."""
     array: NDArray[np.float32] = logits if isinstance(logits, np.ndarray) else _shared(logits)
-    if array.dtype != np.float32:
+    if array.dtype != _FLOAT32:
         raise InferProfError(f"The logits must be float32, not {array.dtype}. Convert them first.")
     if array.ndim != 2 or array.shape[1] != vocab_size:
         remedy = "For one row, give logits[None]." if array.ndim == 1 else "Build the automaton with their vocab_size."

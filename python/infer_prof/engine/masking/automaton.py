@@ -97,7 +97,7 @@ class Automaton:
         self._core, self._stop_ids = core, vocabulary.stop_ids
         return self
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
         return self._core.vocab_size
 
@@ -132,7 +132,7 @@ class Automaton:
 
         A row that can't reach a goal in time is allowed nothing.
         """
-        array = arrays.logits_of(logits, self._core.vocab_size)
+        array = arrays.logits_of(logits, self.vocab_size)
         at, left = arrays.per_row("states", states, len(array)), arrays.per_row("remaining", remaining, len(array))
         flags = array.flags
         if flags.carray:
@@ -151,12 +151,17 @@ class Automaton:
 
     def argmax(self, logits: Any, states: ArrayLike, remaining: ArrayLike) -> Ints:
         """Each row's best allowed token, or -1 where none is allowed. It writes nothing, so it beats `apply`."""
-        array = arrays.logits_of(logits, self._core.vocab_size)
+        array = arrays.logits_of(logits, self.vocab_size)
         at, left = arrays.per_row("states", states, len(array)), arrays.per_row("remaining", remaining, len(array))
         return self._core.argmax(array if array.flags.carray else array.copy(order="C"), at, left, self._stop_ids)
 
     def advance(self, states: ArrayLike, tokens: ArrayLike, remaining: ArrayLike) -> Ints:
         """The states after `tokens`. A token that was not allowed is an error. So is a stop id: it ends a row."""
+        if type(states) is type(tokens) is type(remaining) is np.ndarray:
+            try:  # The checks below take longer than the work.
+                return self._core.advance(states, tokens, remaining)
+            except (TypeError, ValueError, InferProfError):
+                pass
         at = arrays.per_row("states", states)
         chosen, left = arrays.per_row("tokens", tokens, len(at)), arrays.per_row("remaining", remaining, len(at))
         return self._core.advance(at, chosen, left)

@@ -42,8 +42,8 @@ pub struct Builder<'a, 's> {
     dfas: HashMap<Language, Arc<Dfa>>,
     lexemes: HashMap<(*const Dfa, u32, u32), u32>,
     waiting: VecDeque<(u32, Case<'a>, u32)>,
-    /// By choice: its first rule, and the first of its choices and negations.
-    blamed: HashMap<u32, (Id, Option<Id>)>,
+    /// By choice: its first rules, and the first of its choices and negations.
+    blamed: HashMap<u32, (Vec<Id>, Option<Id>)>,
 }
 
 impl<'a, 's> Builder<'a, 's> {
@@ -89,7 +89,7 @@ impl<'a, 's> Builder<'a, 's> {
         let choice = self.add_choice(Vec::new());
         self.blamed.insert(
             choice,
-            (rules.iter().copied().find(|&id| id > NOTHING).unwrap_or(NOTHING), case.open.first().copied()),
+            (rules.iter().copied().filter(|&id| id > NOTHING).take(3).collect(), case.open.first().copied()),
         );
         self.waiting.push_back((choice, case, key.1));
         Ok(*self.choices.entry(key).or_insert(choice))
@@ -205,8 +205,10 @@ impl<'a, 's> Builder<'a, 's> {
         let no_value = |why: String| Error::Input(format!("No value fits the schema: {why}. Mend it."));
         let mut path = "$".to_owned();
         loop {
-            let (first, open) = self.blamed[&choice];
-            path = if first == NOTHING { path } else { self.rules.path(self.rules.origin(first).site) };
+            let (ref rules, open) = self.blamed[&choice];
+            let mut paths: Vec<_> = rules.iter().map(|&id| self.rules.path(self.rules.origin(id).site)).collect();
+            paths.dedup();
+            path = if paths.is_empty() { path } else { paths.join(" and ") };
             if !seen.insert(choice) {
                 return no_value(format!("{path} must hold itself without end"));
             }

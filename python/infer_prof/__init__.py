@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from infer_prof.commands.bench import bench as bench
+from infer_prof.commands.capacity import capacity as capacity
 from infer_prof.commands.check import check as check
 from infer_prof.commands.diff import diff as diff
 from infer_prof.commands.draft import draft as draft

@@ -4,7 +4,7 @@
 - `run.py`: `run(arguments, progress)`, which measures and returns the raw record.
 - `page.py`: `page(data)`, which yields the blocks of its page, and perhaps `charts(data)`.
 - `section.py`, if the record has fields of its own: their type `Data`. It may add `summarise(data)` and
-  `derived(data)` for the derived ones, `faults(data, tolerance)` for `verify`, and
+  `derived(data)` for the derived ones, `faults(data, tolerance)` for `verify`, `tracks(data)` for the trace, and
   `csv_tables(data)` and a bundle's `LAYOUT` for what is too large for one table or file.
 """
 

@@ -7,7 +7,7 @@ from typing import Any
 from infer_prof.analysis import summary
 from infer_prof.commands import registry
 from infer_prof.errors import InferProfError
-from infer_prof.record import bundle, bundle_files, validation
+from infer_prof.record import bundle, bundle_files, trace_file, validation
 from infer_prof.record.schema import ReportData
 
 
@@ -40,6 +40,10 @@ def layout(kind: object) -> bundle.Layout:
 
 def csv_tables(data: ReportData) -> dict[str, Any]:
     return dict(registry.find(data["kind"], "section", "csv_tables", lambda _: {})(data))
+
+
+def tracks(data: ReportData) -> list[trace_file.Track]:
+    return list(registry.find(data["kind"], "section", "tracks", lambda _: ())(data))
 
 
 def json_schema() -> dict[str, Any]:

@@ -130,7 +130,7 @@ _WRITERS: dict[str, Callable[[Report], str | bytes]] = {
     ".md": lambda report: markdown_file.render(report._page()),
     ".csv": lambda report: csv_file.render(report.data, kinds.csv_tables(report.data)),
     ".tex": lambda report: latex_file.render(report._page()),
-    ".trace.json": lambda report: trace_file.render(report.data),
+    ".trace.json": lambda report: trace_file.render(report.data, kinds.tracks(report.data)),
 }
 
 

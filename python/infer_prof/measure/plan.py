@@ -78,7 +78,7 @@ def make(asked: Settings, specs: list[RuntimeSpec]) -> Plan:
     model, text, counts = asked.model, asked.prompt, options.listed(asked.threads)
     flags.require_one_prompt(text, asked.prompt_tokens)
     setup = loading.setup_of(model, next(iter(counts), None), asked.weights, asked.random_weights, asked.seed)
-    specs = _labelled(policies.with_policies(specs or [registry.parse("native")], asked.kv))
+    specs = labelled(policies.with_policies(specs or [registry.parse("native")], asked.kv))
     source = _source(model, specs)
     info = describe(source, setup.random_weights) if source else None
     new_tokens, depths, batches = map(options.listed, (asked.new_tokens, asked.depth, asked.batch))
@@ -128,7 +128,7 @@ def _most_tokens(text: str, source: Source | None, specs: list[RuntimeSpec]) -> 
     return count + count // 4 + room if any(map(_has_own_model, specs)) else count
 
 
-def _labelled(specs: list[RuntimeSpec]) -> list[RuntimeSpec]:
+def labelled(specs: list[RuntimeSpec]) -> list[RuntimeSpec]:
     """Tells apart runtimes that are given twice, as for a measure of the noise."""
     seen: Counter[str] = Counter()
     result = []

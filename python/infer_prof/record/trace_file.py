@@ -16,6 +16,9 @@ from infer_prof.record.schema import Event, ReportData, Run
 _INSET_NS = 2
 _PID = 1
 
+Track = tuple[str, list[tuple[str, float, float]]]
+"""A name, and the name, start and end of each span on it."""
+
 
 @dataclass
 class _Slice:
@@ -27,7 +30,7 @@ class _Slice:
     children: list["_Slice"] = field(default_factory=list)
 
 
-def render(data: ReportData) -> str:
+def render(data: ReportData, tracks: Sequence[Track] = ()) -> str:
     runs, subject = data["runs"], data["model"] and data["model"]["name"]
     events = [_label("process_name", 0, subject or f"infer-prof {data['kind']}")]
     done = [index for index, run in enumerate(runs) if run["repeats"] or run["events"]]
@@ -35,7 +38,11 @@ def render(data: ReportData) -> str:
         events.append(_label("thread_name", index + 1, names.title(runs, index)))
         phases = _phases(runs[index])
         events += _events(phases, index + 1, 0, round(phases[-1].end_s * 1e9), 0)
-    if not done:
+    for tid, (name, spans) in enumerate(tracks, len(runs) + 1):
+        events.append(_label("thread_name", tid, name))
+        slices = [_Slice(title, "request", start_s, end_s, {}) for title, start_s, end_s in spans]
+        events += _events(slices, tid, 0, round(slices[-1].end_s * 1e9), 0)
+    if not done and not tracks:
         note = printable(f"This {data['kind']} report holds no timed request")
         events.append({"ph": "X", "name": note, "pid": _PID, "tid": 1, "ts": 0, "dur": 0})
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":")) + "\n"

@@ -6,19 +6,22 @@ import ipaddress
 import itertools
 import json
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import httpx
 from httpx_sse import EventSource, ServerSentEvent
 from pydantic import TypeAdapter, ValidationError
 
+from infer_prof.engine.generation import Stopwatch
 from infer_prof.errors import InferProfError
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
 from infer_prof.runtimes.servers.stream import Stream
 
 T = TypeVar("T")
+Reads: TypeAlias = Iterable[tuple[float, bytes]]
+"""The pieces of an answer's body, live or recorded, each with the time at which it came."""
 
 _CONNECT_TIMEOUT_S = 3.0
 _MAX_MESSAGE_BYTES = 16 << 20
@@ -61,7 +64,7 @@ class Endpoint:
         self.is_local = _is_loopback(base.host)
         port = base.port or {"http": 80, "https": 443}[base.scheme]
         self.address = f"{'127.0.0.1' if self.is_local else base.host}:{port}"
-        self._base, self._timeout_s, self._remedy, self._key = base, timeout_s, remedy, key
+        self._base, self.timeout_s, self._remedy, self._key = base, timeout_s, remedy, key
         self._client = httpx.Client(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
@@ -77,30 +80,43 @@ class Endpoint:
         with self._response(path, body) as response:
             return self.parse(self._whole(response), shape)
 
-    def lines(self, path: str, body: dict[str, Any], stream: Stream) -> Generator[tuple[float, bytes]]:
-        """The lines of an answer that are not blank, with their times. Tokens must be added to `stream` as they come.
+    def reads(self, path: str, body: dict[str, Any]) -> Generator[tuple[float, bytes]]:
+        """The clock starts as the request goes out, so it counts neither connecting nor waiting for a busy server.
 
-        Its clock starts as the request goes out, so it counts neither connecting nor waiting for a busy server.
         Closing the generator ends the request.
         """
-        with self._response(path, body, stream.restart) as response:
-            # httpx's own line reader also splits at characters such as U+0085, which a token may hold.
-            for _ in (data for data in self._received(response, stream) if b"\n" in data):
-                *whole, stream.unread = stream.unread.split(b"\n")
-                yield from ((stream.received_s, bytes(line)) for line in whole if line.strip())
+        watches = [Stopwatch()]
+        with self._response(path, body, lambda: watches.append(Stopwatch())) as response:
+            for data in response.iter_bytes():
+                yield watches[-1].elapsed_s(), data
 
-    def events(self, path: str, body: dict[str, Any], stream: Stream) -> Generator[tuple[float, ServerSentEvent]]:
+    def request(self, path: str) -> httpx.Request:
+        """A POST without its body, and with every header that `reads` would send."""
+        request = self._client.build_request("POST", self._url_of(path), headers={"Content-Type": "application/json"})
+        login = self._base.username, self._base.password
+        return next(httpx.BasicAuth(*login).auth_flow(request)) if any(login) else request
+
+    def _url_of(self, path: str) -> httpx.URL:
+        return self._base.copy_with(path=self._base.path.rstrip("/") + path)
+
+    def lines(self, reads: Reads, stream: Stream) -> Iterator[tuple[float, bytes]]:
+        """The lines of an answer that are not blank, with their times. Add tokens to `stream` as they come."""
+        # httpx's own line reader also splits at characters such as U+0085, which a token may hold.
+        for _ in (data for data in self._received(reads, stream) if b"\n" in data):
+            *whole, stream.unread = stream.unread.split(b"\n")
+            yield from ((stream.received_s, bytes(line)) for line in whole if line.strip())
+
+    def events(self, reads: Reads, stream: Stream) -> Iterator[tuple[float, ServerSentEvent]]:
         """As `lines`, for server-sent events, whatever content type the server names."""
-        with self._response(path, body, stream.restart) as response:
-            watched = httpx.Response(200, headers=_EVENT_STREAM, content=self._received(response, stream))
-            for event in EventSource(watched).iter_sse():
-                stream.unread.clear()
-                yield stream.received_s, event
+        watched = httpx.Response(200, headers=_EVENT_STREAM, content=self._received(reads, stream))
+        for event in EventSource(watched).iter_sse():
+            stream.unread.clear()
+            yield stream.received_s, event
 
-    def _received(self, response: httpx.Response, stream: Stream) -> Iterator[bytes]:
+    def _received(self, reads: Reads, stream: Stream) -> Iterator[bytes]:
         """With a blank line at the end, for a last message that lacks its own."""
-        for data in itertools.chain(response.iter_bytes(), [b"\n\n"]):
-            stream.receive(data)
+        for at_s, data in itertools.chain(reads, [(0.0, b"\n\n")]):
+            stream.receive(max(at_s, stream.received_s), data)
             yield data
             if stream.carried > stream.most_tokens * _CHUNKS_A_TOKEN + _SPARE_CHUNKS:
                 raise RunFailed(
@@ -138,14 +154,20 @@ class Endpoint:
     def _check_progress(self, unfinished: bytearray, waited_s: float) -> None:
         if len(unfinished) > _MAX_MESSAGE_BYTES:
             raise RunFailed(f"{self.url} sent a message of over {_MAX_MESSAGE_BYTES >> 20} MiB. Check the address.")
-        if waited_s > self._timeout_s:
-            raise httpx.ReadTimeout("bytes arrived, but no answer")
+        if waited_s > self.timeout_s:
+            raise self._stalled()
+
+    def _stalled(self) -> RunFailed:
+        return RunFailed(
+            f"{self.url} stalled: it sent no answer or token for {self.timeout_s:g} s. If it is only slow, raise "
+            "the runtime's option timeout."
+        )
 
     @contextmanager
     def _response(
         self, path: str, body: dict[str, Any] | None, on_send: Callable[[], None] = lambda: None
     ) -> Iterator[httpx.Response]:
-        url, method = self._base.copy_with(path=self._base.path.rstrip("/") + path), "GET" if body is None else "POST"
+        url, method = self._url_of(path), "GET" if body is None else "POST"
 
         def trace(event: str, _: object) -> None:
             if event.endswith("send_request_headers.started"):
@@ -161,16 +183,13 @@ class Endpoint:
                     message = f"{self.url}{path} answered {status}: {self.quote(self._whole(response))}"
                 if status not in _BUSY:
                     raise Refused(message, status)
-                if waits == _MOST_WAITS or wait_s > self._timeout_s:
+                if waits == _MOST_WAITS or wait_s > self.timeout_s:
                     raise Refused(f"{message} (it asks for {wait_s:.0f} s more). Try when it is less busy.", status)
                 time.sleep(wait_s)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise Unavailable(f"Can't reach {self.url} ({error}). {self._remedy}") from None
         except httpx.TimeoutException:
-            raise RunFailed(
-                f"{self.url} stalled: it sent no answer or token for {self._timeout_s:g} s. If it is only slow, raise "
-                "the runtime's option timeout."
-            ) from None
+            raise self._stalled() from None
         except httpx.HTTPError as error:
             raise CutShort(f"The answer of {self.url} was cut short ({error}). See the server's log.") from None
 

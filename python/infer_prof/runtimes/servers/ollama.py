@@ -12,11 +12,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from infer_prof.errors import InferProfError
-from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.protocol import Answer, Facts, Request, RunFailed, Sample, Setup, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_room, require_stored_weights
 from infer_prof.runtimes.servers import replies, server
-from infer_prof.runtimes.servers.endpoint import CutShort, Endpoint
+from infer_prof.runtimes.servers.endpoint import CutShort, Endpoint, Reads
 from infer_prof.runtimes.servers.stream import Stream
 
 _REMEDY = "Install Ollama from https://ollama.com and run `ollama serve`, or set OLLAMA_HOST to where it listens."
@@ -130,13 +129,13 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
                 "Ollama takes flash attention and the KV type only when its server starts. Start it with "
                 "OLLAMA_FLASH_ATTENTION=1 and OLLAMA_KV_CACHE_TYPE=TYPE, and leave out flash_attn and kv_type."
             )
-        self._endpoint = Endpoint(base_url(options.host), options.timeout, remedy=_REMEDY)
-        self.address, self._version = self._endpoint.address, _version(self._endpoint)
+        self.endpoint = Endpoint(base_url(options.host), options.timeout, remedy=_REMEDY)
+        self.address, self._version = self.endpoint.address, _version(self.endpoint)
         self._tag, self._size_bytes = self._find(options.model or (setup.model or "").removeprefix("ollama:"))
-        shown = self._endpoint.ask("/api/show", replies.OllamaShown, {"model": self._tag})
+        shown = self.endpoint.ask("/api/show", replies.OllamaShown, {"model": self._tag})
         self._metadata = shown.get("model_info", {})
-        self._architecture = self._endpoint.checked(self._metadata.get("general.architecture", ""), str) or None
-        width = self._endpoint.checked(self._metadata.get(f"{self._architecture}.embedding_length", 0), int)
+        self._architecture = self.endpoint.checked(self._metadata.get("general.architecture", ""), str) or None
+        width = self.endpoint.checked(self._metadata.get(f"{self._architecture}.embedding_length", 0), int)
         self._hidden_size = width if 0 < width < 2**31 else None
         self._weights = shown.get("details", {}).get("quantization_level", "").lower() or None
         if options.model is None:
@@ -148,7 +147,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         self._running: replies.OllamaModel = {"name": self._tag}
 
     def _find(self, wanted: str) -> tuple[str, int]:
-        models = _models(self._endpoint, "/api/tags")
+        models = _models(self.endpoint, "/api/tags")
         for tag, model in models.items():
             if wanted.lower() in (tag.lower(), tag.lower().removesuffix(":latest")):
                 return tag, model.get("size", 0)
@@ -159,14 +158,17 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         )
 
     def memory_bytes(self) -> int:
-        return self._size_bytes if self._endpoint.is_local else 0
+        return self._size_bytes if self.endpoint.is_local else 0
+
+    def weight_bytes(self) -> int | None:
+        return self._size_bytes or None
 
     def load(self) -> None:
-        if (running := _models(self._endpoint, "/api/ps").get(self._tag)) is None:
+        if (running := _models(self.endpoint, "/api/ps").get(self._tag)) is None:
             self._own_expiry_s = 0.0
         elif "expires_at" in running:
             self._own_expiry_s = running["expires_at"].timestamp()
-        self._endpoint.ask("/api/generate", replies.Anything, self._body("", 1) | {"stream": False})
+        self.endpoint.ask("/api/generate", replies.Anything, self._body("", 1) | {"stream": False})
 
     def prepare(self, workload: Workload) -> None:
         self.check(workload)
@@ -176,7 +178,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         self.calibrate()
 
     def run(self, request: Request) -> Sample:
-        self._settle()
+        self.settle()
         # Ollama quietly grants no more than the model's own context.
         fits = partial(require_room, self._running.get("context_length"), request.workload)
         fits(request.workload.prompt_tokens if request.text is None else len(request.text.split()))
@@ -184,13 +186,12 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         fits(sample.prompt_tokens)
         return sample
 
-    def _settle(self) -> None:
-        """One untimed token. If other settings or another model have displaced ours, the reload happens here."""
-        self.complete(random_words(1, 1), 1)
-        self._running = _models(self._endpoint, "/api/ps").get(self._tag, {"name": self._tag})
+    def settle(self) -> None:
+        super().settle()
+        self._running = _models(self.endpoint, "/api/ps").get(self._tag, {"name": self._tag})
 
     def answer(self, text: str, new_tokens: int) -> Answer:
-        self._settle()
+        self.settle()
         completion = self.complete(text, new_tokens)
         return Answer(completion.text, completion.sample())
 
@@ -225,18 +226,19 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             return _BOS_TEXT.sub("", text)
         return "<bos>" + _BOS_TEXT.sub("", text) if self._architecture == "gemma4" else text
 
-    def complete(self, prompt: str, new_tokens: int) -> server.Completion:
-        body = self._body(self._with_one_bos(prompt), new_tokens)
+    def call(self, prompt: str, new_tokens: int) -> tuple[str, dict[str, Any]]:
+        return "/api/generate", self._body(self._with_one_bos(prompt), new_tokens)
+
+    def read(self, prompt: str, new_tokens: int, reads: Reads) -> server.Completion:
         stream, end_s = Stream(new_tokens), 0.0
         last: replies.OllamaChunk = {}
         try:
-            with contextlib.closing(self._endpoint.lines("/api/generate", body, stream)) as lines:
-                for end_s, line in lines:
-                    last = self._endpoint.parse(line, replies.OllamaChunk)
-                    if (piece := last.get("thinking", "") + last.get("response", "")) or not last.get("done"):
-                        stream.add(end_s, piece)
-                    if last.get("done"):
-                        break
+            for end_s, line in self.endpoint.lines(reads, stream):
+                last = self.endpoint.parse(line, replies.OllamaChunk)
+                if (piece := last.get("thinking", "") + last.get("response", "")) or not last.get("done"):
+                    stream.add(end_s, piece)
+                if last.get("done"):
+                    break
             if not last.get("done") or not last.get("eval_count"):
                 raise CutShort("Ollama's answer was cut short: it ended without its counts. See the server's log.")
         except RunFailed:
@@ -256,7 +258,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
         if gpu_bytes:
             return "gpu" if gpu_bytes >= self._running["size"] else "cpu+gpu"
         # Another machine's CPU must not be set against this one's ceilings.
-        return "cpu" if self._endpoint.is_local else None
+        return "cpu" if self.endpoint.is_local else None
 
     def _skips_shared_layers(self) -> bool | None:
         """Before 0.30 Gemma 4 runs on Ollama's own engine, which computes every layer. Later ones don't tell."""
@@ -273,7 +275,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             skips_shared_layers=self._skips_shared_layers(),
             libraries={"ollama": self._version},
             settings={
-                "url": self._endpoint.url,
+                "url": self.endpoint.url,
                 "context_tokens": self._running.get("context_length"),
                 "gpu_layers": self.options.gpu_layers,
                 "batch_size": self.options.batch_size,
@@ -292,8 +294,8 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
             # With other options than the runner's, Ollama would load the model again.
             body = self._body("", 1) | {"keep_alive": -1 if left_s > _FOR_EVER_S else round(left_s), "stream": False}
             with contextlib.suppress(RunFailed, Unavailable):
-                self._endpoint.ask("/api/generate", replies.Anything, body)
-        self._endpoint.close()
+                self.endpoint.ask("/api/generate", replies.Anything, body)
+        self.endpoint.close()
 
 
 RUNTIME = OllamaRuntime

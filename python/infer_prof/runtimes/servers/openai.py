@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, Request, RunFailed, Sample, Setup, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_stored_weights
 from infer_prof.runtimes.servers import replies, server
-from infer_prof.runtimes.servers.endpoint import Endpoint, Refused
+from infer_prof.runtimes.servers.endpoint import Endpoint, Reads, Refused
 from infer_prof.runtimes.servers.openai_answer import OpenAIAnswer
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
@@ -59,13 +60,13 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         key = os.environ.get(options.key_env, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InferProfError(f"{options.key_env} holds characters that no key has. Set it again.")
-        self._endpoint = Endpoint(
+        self.endpoint = Endpoint(
             options.url or os.environ["OPENAI_BASE_URL"],
             options.timeout,
             remedy="Start the server, or correct the option url.",
             key=key or None,
         )
-        self.address = self._endpoint.address
+        self.address = self.endpoint.address
         if options.model is None:
             require_stored_weights(self.name, setup, None)
         self._model = options.model or self._served_model()
@@ -76,7 +77,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         self._version: str | None = None
 
     def _served_model(self) -> str:
-        served = [model["id"] for model in self._endpoint.ask("/models", replies.ServedModels).get("data", [])]
+        served = [model["id"] for model in self.endpoint.ask("/models", replies.ServedModels).get("data", [])]
         wanted = (self.setup.model or "").removeprefix("ollama:")
         if wanted in served:
             return wanted
@@ -146,13 +147,23 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         ids = prompts.token_ids(request, source.vocab_size, source.bos_id, lambda _: []).timed[0]
         return self.complete(ids, request.workload.new_tokens).sample()
 
-    def complete(self, prompt: str | list[int], new_tokens: int) -> server.Completion:
+    def weight_bytes(self) -> int | None:
+        with suppress(RunFailed, KeyError):
+            served = self.endpoint.ask("/models", replies.SizedModels)["data"]
+            return {model["id"]: model["meta"]["size"] for model in served}[self._model] or None
+        return None
+
+    def allow_cache(self) -> None:
+        self._fields.pop("cache_prompt", None)
+
+    def call(self, prompt: str | list[int], new_tokens: int) -> tuple[str, dict[str, Any]]:
         body = {"model": self._model, self._limit_field: new_tokens, "stream": True, **self._fields}
         if self.options.api == "chat":
-            path, body["messages"] = "/chat/completions", [{"role": "user", "content": prompt}]
-        else:
-            path, body["prompt"] = "/completions", prompt
-        answer = OpenAIAnswer(self._endpoint, path, body, new_tokens)
+            return "/chat/completions", body | {"messages": [{"role": "user", "content": prompt}]}
+        return "/completions", body | {"prompt": prompt}
+
+    def read(self, prompt: str | list[int], new_tokens: int, reads: Reads) -> server.Completion:
+        answer = OpenAIAnswer(self.endpoint, reads, new_tokens)
         self._version = answer.fingerprint or self._version
         completion = answer.completion(prompt)
         may_be_cached = self.added_tokens > max(_TEMPLATE_TOKENS, _TEMPLATE_SHARE * completion.prompt_tokens)
@@ -170,7 +181,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
             weights=None,
             threads=None,
             settings={
-                "url": self._endpoint.url,
+                "url": self.endpoint.url,
                 "api": self.options.api,
                 "ids": self._vocabulary is not None,
                 "limit_field": self._limit_field,
@@ -180,7 +191,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         )
 
     def close(self) -> None:
-        self._endpoint.close()
+        self.endpoint.close()
 
 
 RUNTIME = OpenAIRuntime

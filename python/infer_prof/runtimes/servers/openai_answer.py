@@ -1,12 +1,10 @@
 """Reads one streamed answer of an OpenAI-style server."""
 
 import re
-from contextlib import closing
-from typing import Any
 
 from infer_prof.runtimes.protocol import DECODE_METRICS, RunFailed
 from infer_prof.runtimes.servers import replies, server
-from infer_prof.runtimes.servers.endpoint import CutShort, Endpoint
+from infer_prof.runtimes.servers.endpoint import CutShort, Endpoint, Reads
 from infer_prof.runtimes.servers.stream import Stream
 
 _REASONING = ("reasoning", "reasoning_content")
@@ -16,26 +14,25 @@ _NO_COUNTS = "The server reports no token counts. Switch on its usage reporting.
 
 
 class OpenAIAnswer:
-    def __init__(self, endpoint: Endpoint, path: str, body: dict[str, Any], new_tokens: int) -> None:
+    def __init__(self, endpoint: Endpoint, reads: Reads, new_tokens: int) -> None:
         self._endpoint, self._stream = endpoint, Stream(new_tokens)
         self._usage: replies.Usage = {}
         self._timings: replies.Timings = {}
         self._finish: str | None = None
         self._end_s, self._shows_reasoning = 0.0, False
         self.fingerprint: str | None = None
-        self._read(path, body)
+        self._read(reads)
 
-    def _read(self, path: str, body: dict[str, Any]) -> None:
+    def _read(self, reads: Reads) -> None:
         endpoint, stream = self._endpoint, self._stream
-        with closing(endpoint.events(path, body, stream)) as events:
-            for now_s, event in events:
-                kind, data = event.event.strip().lower(), event.data.strip().encode()
-                if kind == "error":
-                    raise RunFailed(f"{endpoint.url} reported an error: {endpoint.quote(data)}")
-                if data == b"[DONE]":
-                    break
-                if data and kind not in ("ping", "heartbeat", "keepalive", "keep-alive"):
-                    self._add(now_s, endpoint.parse(data, replies.OpenAIChunk))
+        for now_s, event in endpoint.events(reads, stream):
+            kind, data = event.event.strip().lower(), event.data.strip().encode()
+            if kind == "error":
+                raise RunFailed(f"{endpoint.url} reported an error: {endpoint.quote(data)}")
+            if data == b"[DONE]":
+                break
+            if data and kind not in ("ping", "heartbeat", "keepalive", "keep-alive"):
+                self._add(now_s, endpoint.parse(data, replies.OpenAIChunk))
         if stream.unread.lstrip().startswith(b"{"):
             endpoint.parse(bytes(stream.unread), replies.Anything)
             raise RunFailed(f"{endpoint.url} answered without streaming, so its tokens can't be timed.")

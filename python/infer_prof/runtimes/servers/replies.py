@@ -26,6 +26,20 @@ class ServedModels(TypedDict, total=False):
     data: list[ServedModel]
 
 
+class ModelMeta(TypedDict):
+    size: Count
+
+
+class SizedModel(ServedModel):
+    meta: ModelMeta
+
+
+class SizedModels(TypedDict):
+    """As llama-server lists them."""
+
+    data: list[SizedModel]
+
+
 class Choice(TypedDict, total=False):
     text: str
     delta: dict[str, Any]

@@ -2,13 +2,15 @@
 
 import random
 from abc import abstractmethod
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.protocol import OptionsT, Request, RunFailed, Runtime, Sample, Unavailable, Workload
+from infer_prof.runtimes.servers.endpoint import Endpoint, Reads
 from infer_prof.runtimes.servers.stream import LEAST_STEP_S, MOST_PREFILL_TOK_S, UNCOUNTED, Arrivals
 
 DEFAULT_TIMEOUT_S = 300.0
@@ -66,13 +68,33 @@ class ServerRuntime(Runtime[OptionsT]):
     is_server = True
     is_cold = False
 
+    endpoint: Endpoint
     added_tokens = 0.0
     """What the server puts around any text: BOS, or a chat template."""
     _tokens_per_word: float | None = None
 
     @abstractmethod
-    def complete(self, prompt: str, new_tokens: int) -> Completion:
-        """Greedy."""
+    def call(self, prompt: Any, new_tokens: int) -> tuple[str, dict[str, Any]]:
+        """The path and the body of a greedy, streamed request."""
+
+    @abstractmethod
+    def read(self, prompt: Any, new_tokens: int, reads: Reads) -> Completion:
+        """The answer to that request."""
+
+    @abstractmethod
+    def weight_bytes(self) -> int | None:
+        """The size of the model, if the server tells it."""
+
+    def allow_cache(self) -> None:
+        """Lets the server reuse what it has computed of an earlier prompt."""
+
+    def complete(self, prompt: str | list[int], new_tokens: int) -> Completion:
+        with closing(self.endpoint.reads(*self.call(prompt, new_tokens))) as reads:
+            return self.read(prompt, new_tokens, reads)
+
+    def settle(self) -> None:
+        """One untimed token. If other settings or another model have displaced ours, the reload happens here."""
+        self.complete(random_words(1, 1), 1)
 
     def check(self, workload: Workload) -> None:
         if workload.batch > 1:
@@ -91,15 +113,15 @@ class ServerRuntime(Runtime[OptionsT]):
     def run(self, request: Request) -> Sample:
         wanted = request.workload.new_tokens
         if request.text is not None:
-            return self._whole(request.text, wanted).sample()
+            return self.whole(request.text, self.complete(request.text, wanted)).sample()
         # Few servers can be told to ignore the stop token, so a prompt that ends early is replaced by another. So is
         # one that leads to tokens without a chunk of their own, such as parts of a character.
         seeds = random.Random(request.seed)
         finished: list[Completion] = []
         for attempt in range(_ATTEMPTS):
-            text = self._words(seeds.getrandbits(64), request.workload.prompt_tokens)
+            text = self.words(seeds.getrandbits(64), request.workload.prompt_tokens)
             try:
-                finished.append(self._whole(text, wanted))
+                finished.append(self.whole(text, self.complete(text, wanted)))
             except StuckOnOneToken:
                 if attempt == _ATTEMPTS - 1 and not finished:
                     raise
@@ -107,12 +129,12 @@ class ServerRuntime(Runtime[OptionsT]):
                 break
         return max(finished, key=lambda each: (each.has_placed_tokens, each.new_tokens)).sample()
 
-    def _words(self, seed: int, tokens: int) -> str:
+    def words(self, seed: int, tokens: int) -> str:
+        """A prompt that the server counts as `tokens`."""
         return random_words(seed, max(round((tokens - self.added_tokens) / (self._tokens_per_word or 1.0)), 1))
 
-    def _whole(self, text: str, new_tokens: int) -> Completion:
+    def whole(self, text: str, completion: Completion) -> Completion:
         """Fails if the server counts clearly fewer tokens than the text has words: it has cut the prompt."""
-        completion = self.complete(text, new_tokens)
         words = len(text.split())
         if completion.prompt_tokens < 0.9 * words:
             raise RunFailed(

@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from infer_prof.engine.generation import Stopwatch
 from infer_prof.runtimes.protocol import DECODE_METRICS
 
 LEAST_STEP_S = 250e-6
@@ -48,7 +47,6 @@ class Arrivals(NamedTuple):
 class Stream:
     most_tokens: int
     chunks: list[Chunk] = field(default_factory=list)
-    watch: Stopwatch = field(default_factory=Stopwatch)
     progress_s: float = 0.0
     """When a token last came. Heartbeats don't count."""
     carried: int = 0
@@ -57,11 +55,8 @@ class Stream:
     """What has come since the last whole message."""
     tail: bytes = b""
 
-    def restart(self) -> None:
-        self.watch = Stopwatch()
-
-    def receive(self, data: bytes) -> None:
-        self.received_s, self.tail = self.watch.elapsed_s(), (self.tail + data)[-_TAIL_BYTES:]
+    def receive(self, at_s: float, data: bytes) -> None:
+        self.received_s, self.tail = at_s, (self.tail + data)[-_TAIL_BYTES:]
         self.unread += data
 
     def add(self, at_s: float, text: str, count: int = 0) -> None:

@@ -1,0 +1,81 @@
+"""What the users ask, and when."""
+
+import csv
+import io
+import itertools
+import json
+import math
+import random
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from infer_prof import files
+from infer_prof.errors import InferProfError
+from infer_prof.measure.plan import FRESH_PREFIX_WORDS
+from infer_prof.runtimes.prompts import random_words
+from infer_prof.runtimes.servers.server import ServerRuntime
+
+_MAX_FILE_BYTES = 64 << 20
+
+
+class Question(NamedTuple):
+    prompt: str
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Traffic:
+    prompt_tokens: list[int]
+    new_tokens: list[int]
+    """Each is the least and the most."""
+    texts: list[str] = field(default_factory=list)
+    """The user's own prompts, in place of `prompt_tokens`."""
+    prefix: str = ""
+    seed: int = 0
+
+    def questions(self, runtime: ServerRuntime[Any]) -> Iterator[Question]:
+        """The seed fixes the lengths and the order. The words are new each time, or a rerun would hit a cache."""
+        rng = random.Random(self.seed)
+        texts = itertools.cycle(rng.sample(self.texts, len(self.texts)))
+
+        def question(_: int) -> Question:
+            fresh = secrets.randbits(64)
+            if self.texts:
+                prompt = f"{random_words(fresh, FRESH_PREFIX_WORDS)}\n{next(texts)}"
+            else:
+                prompt = runtime.words(fresh, rng.randint(*self.prompt_tokens))
+            return Question(self.prefix + prompt, rng.randint(*self.new_tokens))
+
+        return map(question, itertools.count())
+
+
+def arrivals(count: int, ramp_s: float, window_s: float, seed: int) -> list[float]:
+    """A Poisson process, given that `count` fall in the window, so that the rate is exact. It goes on as long again."""
+    times_s = []
+    for period in range(-math.ceil(ramp_s / window_s), 2):
+        rng = random.Random(f"{seed} {period}")
+        times_s += [ramp_s + (period + rng.random()) * window_s for _ in range(count)]
+    return sorted(at_s for at_s in times_s if at_s >= 0)
+
+
+def read_prompts(path: Path) -> list[str]:
+    text, ending = files.read_text(path, _MAX_FILE_BYTES), path.suffix.lower()
+    rows: Any = [line for line in text.split("\n") if line.strip()]
+    try:
+        if ending == ".csv":
+            table = [row for row in csv.reader(io.StringIO(text)) if "".join(row).strip()]
+            rows = [dict(zip((name.strip().lower() for name in table[0]), row, strict=False)) for row in table[1:]]
+        elif ending in (".json", ".jsonl", ".ndjson"):
+            rows = json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, rows))
+    except (ValueError, RecursionError, csv.Error) as error:
+        raise InferProfError(f"{path} is no sound {ending} file ({error}). Mend it, or name it .txt.") from None
+    prompts = [row.get("prompt", row.get("text")) if isinstance(row, dict) else row for row in rows]
+    for number, prompt in enumerate(prompts, 1):
+        if not isinstance(prompt, str):
+            raise InferProfError(f"Record {number} of {path} has no prompt. Put its text in a field named prompt.")
+    if not (prompts := [prompt for prompt in prompts if prompt.strip()]):
+        raise InferProfError(f"{path} holds no prompt. Write one on each line, or in a field named prompt.")
+    return prompts

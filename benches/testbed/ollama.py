@@ -59,11 +59,13 @@ class Ollama:
 
 
 @contextmanager
-def serve(program, host, store, home):
+def serve(program, host, store, home, **variables):
     ollama = Ollama(program, host, store, home)
     log = home / "server.log"
     with log.open("w") as output:
-        server = psutil.Popen([ollama.program, "serve"], env=ollama.environment, stdout=output, stderr=output)
+        server = psutil.Popen(
+            [ollama.program, "serve"], env=ollama.environment | variables, stdout=output, stderr=output
+        )
     try:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while not _answers(ollama.url):

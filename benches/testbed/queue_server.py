@@ -108,7 +108,7 @@ def _reply(writer, status, value):
 
 
 def _event(writer, value):
-    data = b"data: %s\n\n" % json.dumps(value).encode()
+    data = b"data: %s\n\n" % json.dumps({"object": "text_completion", **value}).encode()
     writer.write(b"%x\r\n%s\r\n" % (len(data), data))
 
 

@@ -37,6 +37,8 @@ def _of(level: Level, data: Data) -> Iterator[tuple[str, str]]:
         yield "short_window", f"the window was closed after {window}, as a report holds no more. Give fewer levels."
     if not (answers := figures.answers(own)):
         return
+    if (latency_s := figures.usual(own, "latency")) > level["window_s"] / 2:
+        yield "short_level", f"a request takes {duration(latency_s)}, so few fit in the window. Raise --seconds."
     cached, computed = sum(each["cached_tokens"] for each in own), sum(each["prompt_tokens"] for each in answers)
     if (share := (cached - settings["shared_prefix"] * len(answers)) / max(cached + computed, 1)) > _CACHED_SHARE:
         yield "cached_prompts", f"a cache held {rounded(share)} of the prompts, such as a template. Use longer ones."

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,8 +23,9 @@ def answers(records: Iterable[LoadRequest]) -> list[Repeat]:
 
 
 def measured(level: Level) -> list[LoadRequest]:
-    """Those that were due in the window, and those of the ramp that outlasted it, as at a server that has stalled."""
-    return [each for each in level["records"] if each["due_s"] >= 0 or each["end_s"] > level["window_s"]]
+    """Those that were due in the window. A user who waited through all of it, as at a stalled server, counts too."""
+    outlasting_s = level["window_s"] if level["users"] else math.inf
+    return [each for each in level["records"] if each["due_s"] >= 0 or each["end_s"] > outlasting_s]
 
 
 def felt(answer: Repeat) -> dict[str, float]:
@@ -66,9 +67,8 @@ def in_flight(records: Iterable[LoadRequest], at_s: Any) -> Any:
 
 
 def _metric(samples: list[float]) -> LoadMetric:
-    metric: Any = stats.describe(samples)
-    metric.update({name: None for name, least in _LEAST_SAMPLES.items() if len(samples) < least})
-    return LoadMetric(**metric)  # type: ignore[typeddict-item]
+    unsupported = {name: None for name, least in _LEAST_SAMPLES.items() if len(samples) < least}
+    return cast(LoadMetric, {**stats.describe(samples), **unsupported})
 
 
 def _wilson(good: int, count: int) -> Estimate:
@@ -80,11 +80,13 @@ def _wilson(good: int, count: int) -> Estimate:
 def _stall_share(level: Level, prefill_s: float) -> float | None:
     streams = [times_s for times_s in map(tokens_s, level["records"]) if len(times_s)]
     starts_s, ends_s = (np.concatenate([[], *(each[cut] for each in streams)]) for cut in (np.s_[:-1], np.s_[1:]))
-    is_within = (starts_s >= 0) & (ends_s <= level["window_s"])
+    firsts_s = np.sort([each[0] for each in streams])
+    # Later prefills are those of requests that are not on record.
+    is_within = (ends_s >= 0) & (starts_s < firsts_s.max(initial=level["window_s"]))
     starts_s, ends_s = starts_s[is_within], ends_s[is_within]
     if not (gaps_s := ends_s - starts_s).sum():
         return None
-    step_s, firsts_s = np.percentile(gaps_s, 25), np.sort([each[0] for each in streams])
+    step_s = np.percentile(gaps_s, 25)
     meets_prefill = np.searchsorted(firsts_s, ends_s + prefill_s) > np.searchsorted(firsts_s, starts_s, "right")
     return float((gaps_s - step_s)[meets_prefill & (gaps_s > _LONG_GAP_STEPS * step_s)].sum() / gaps_s.sum())
 

@@ -57,9 +57,14 @@ def next_users(levels: list[Level]) -> int | None:
 
 def _slots(server: LoadedServer, levels: list[Level]) -> int | None:
     """The most that ever decoded at once, if more than that were sent together, and had no long prompt to wait for."""
-    whole = [answer for answer in figures.answers(server["burst"]) if answer["new_tokens"] >= server["burst_tokens"]]
+    # One that went out late, stopped early or came in one piece may overlap no other, whatever the slots.
+    early_s = min((each["end_s"] for each in server["burst"] if each["answer"]), default=0.0) / 2
+    sent = figures.answers(each for each in server["burst"] if each["sent_s"] < early_s)
+    whole = [
+        each for each in sent if each["new_tokens"] >= server["burst_tokens"] and "itl_s" not in each.get("missing", {})
+    ]
     most = max([figures.most_decoding(server["burst"]), *(each["most_decoding"] for each in levels)])
-    return most if 0 < most < len(whole) and not any("itl_s" in each.get("missing", {}) for each in whole) else None
+    return most if 0 < most < len(whole) else None
 
 
 def of(server: LoadedServer, levels: list[Level], slo: Mapping[str, float]) -> ServerCapacity:
@@ -72,14 +77,22 @@ def of(server: LoadedServer, levels: list[Level], slo: Mapping[str, float]) -> S
         reason = f"Every level met the SLO, so the limit is {title(best)} or more."
         if slots:
             reason += f" Requests already queue behind {counted(slots, 'slot')}. Raise {_SLOTS[server['kind']]}."
+    most = {
+        "max_users": best["users"] if best else 0 if miss and miss["users"] == 1 else None,
+        "max_rate": best["rate"] if best else None,
+    }
+    missing = {key: f"No level of --{key[4:]} met the SLO, or none was run." for key in most if most[key] is None}
+    if slots is None:
+        missing["slots"] = "No short request was seen to wait for another to end, so there may be more than were used."
     return {
         "runtime": server["runtime"],
         "slots": slots,
-        "max_users": best["users"] if best else 0 if miss and miss["users"] == 1 else None,
-        "max_rate": best["rate"] if best else None,
+        "max_users": None if most["max_users"] is None else int(most["max_users"]),
+        "max_rate": most["max_rate"],
         "is_confirmed": _is_confirmed(best, levels),
         "cause": cause,
         "reason": reason,
+        "missing": missing,
     }
 
 
@@ -126,14 +139,16 @@ def _is_mostly_prefill(server: LoadedServer) -> bool:
     return figures.usual(server["alone"], "ttft") > figures.usual(server["alone"], "latency") / 2
 
 
+def _beside(seconds: float, alone_s: float, level: Level) -> str:
+    return duration(seconds) + f", against {duration(alone_s)} alone" * (level["most_in_flight"] > 1)
+
+
 def _of_waiting(server: LoadedServer, level: Level, slots: int | None) -> tuple[Cause, str]:
     own, prefill_s = figures.measured(level), figures.usual(server["alone"], "ttft")
     slowest = sorted(own, key=lambda each: -each["answer"]["arrivals_s"][0] if each["answer"] else 0)
     slowest = slowest[: max(level["misses"].get("ttft", 0), len(own) // 10, 1)]
     ahead = figures.in_flight(level["records"], [each["due_s"] for each in slowest])
-    times = (
-        f"the slow first tokens take {duration(figures.usual(slowest, 'ttft'))}, against {duration(prefill_s)} alone."
-    )
+    times = f"the slow first tokens take {_beside(figures.usual(slowest, 'ttft'), prefill_s, level)}."
     times += " The queue was still growing." * level["is_saturated"]
     if slots and (ahead >= slots).mean() >= 0.5:
         gain = " That may gain little, as a request is mostly prefill." * _is_mostly_prefill(server)
@@ -150,10 +165,15 @@ def _of_waiting(server: LoadedServer, level: Level, slots: int | None) -> tuple[
 
 
 def _of_decode(server: LoadedServer, level: Level) -> tuple[Cause, str]:
-    gaps, alone_s = level["metrics"]["itl_s"], figures.usual(server["alone"], "tpot")
+    alone_s = figures.usual(server["alone"], "tpot")
     step_s = figures.usual(figures.measured(level), "tpot") * (1 - (level["stall_share"] or 0))
-    times = f"a step takes {duration(step_s)}, against {duration(alone_s)} alone."
-    if gaps and step_s and (weight_bytes := server["weight_bytes"]) and (most := server["bandwidth_gb_s"]):
+    times = f"a step takes {_beside(step_s, alone_s, level)}."
+    if (
+        level["metrics"]["tpot_s"]
+        and step_s
+        and (weight_bytes := server["weight_bytes"])
+        and (most := server["bandwidth_gb_s"])
+    ):
         share = weight_bytes / step_s / 1e9 / most
         reading = f"Reading {size(weight_bytes)} of weights in that time is {rounded(share)} of {number(most)} GB/s."
         if _AT_BANDWIDTH[0] <= share <= _AT_BANDWIDTH[1]:

@@ -75,8 +75,9 @@ def page(data: Data) -> Iterator[Block]:
         name = names[found["runtime"]]
         yield note(text(f"{name}: " * bool(name), _answer(found, levels_of(data, found["runtime"]))), "")
         yield note(found["reason"], "")
+    rows = [{key: value for key, value in each.items() if key != "missing"} for each in data["capacity"]]
     columns = (Column(key, key.replace("_", " "), "{:,g}".format) for key in ("slots", "max_users", "max_rate"))
-    yield from details(table("capacity", data["capacity"], label("runtime"), *columns, label("cause")))
+    yield from details(table("capacity", rows, label("runtime"), *columns, label("cause")))
     if data["levels"]:
         yield from _tables(data, names)
 

@@ -155,13 +155,15 @@ def _explain(data: Data, subject: Subject, device: devices.Device | None, progre
     if record["error"] or not levels:
         return
     asked, served = max(each["most_in_flight"] for each in levels), max(each["most_decoding"] for each in levels)
-    if asked > max(served, 1):
+    if asked > served > 0:
         progress(f"Counting the slots of {record['runtime']}")
         with _noting_failure(record):
-            subject.count_slots(min(asked, max(4 * served, 16), MAX_USERS))
+            subject.count_slots(served + 1, min(asked, MAX_USERS))
     is_here = subject.runtime.endpoint.is_local and record["settings"]["device"] in ("cpu", None)
     machine, probed = data["machine"], device and device.ceilings
-    if record["weight_bytes"] and limit.of(record, levels, data["settings"]["slo"])["cause"] == "decode":
+    if limit.of(record, levels, data["settings"]["slo"])["cause"] == "decode":
+        record["weight_bytes"] = subject.runtime.weight_bytes()
+    if record["weight_bytes"]:
         if device.is_here if device else is_here:
             ceilings.probe(machine, machine["threads"], [], progress)
             probed = floors.ceilings_at(machine, machine["threads"])

@@ -98,6 +98,8 @@ class ServerCapacity(TypedDict):
     cause: Cause | None
     """None if no level missed the SLO."""
     reason: str
+    missing: dict[str, str]
+    """Field -> why it is null."""
 
 
 class Data(ReportData):

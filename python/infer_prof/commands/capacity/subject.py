@@ -1,5 +1,6 @@
 """One server under test: sets it up, loads it, and turns what was recorded into a report's records."""
 
+import math
 import secrets
 import statistics
 from dataclasses import replace
@@ -16,7 +17,7 @@ from infer_prof.runtimes.servers.recorder import Exchange, Unsent
 from infer_prof.runtimes.servers.server import ServerRuntime
 
 _ALONE = 3
-_BURST_PROMPT_TOKENS, _BURST_S, _BURST_TOKENS = 4, 0.5, (16, 128)
+_BURST_PROMPT_TOKENS, _BURST_S, _BURST_TOKENS = 8, 0.5, (16, 128)
 _OUTCOMES: dict[type, Outcome] = {Refused: "refused", CutShort: "cut", Unsent: "unsent"}
 _QUOTED_CHARACTERS = 16
 
@@ -38,7 +39,7 @@ class Subject:
         self.settle()
         facts, questions = runtime.facts(), self._traffic.questions(runtime)
         record["model"], record["version"] = facts.model["name"], facts.version
-        record["settings"], record["weight_bytes"] = facts.settings | {"device": facts.device}, runtime.weight_bytes()
+        record["settings"] = facts.settings | {"device": facts.device}
         for _ in range(_ALONE):
             record["alone"] += self._records(Load(runtime, questions).by_schedule([0.0]))
             if record["alone"][-1]["outcome"] == "unfinished":
@@ -69,12 +70,20 @@ class Subject:
             "client_cpu": load.cpu_share,
         }
 
-    def count_slots(self, count: int) -> None:
-        """Under load, requests also wait for each other's prefill. These have next to none."""
+    def count_slots(self, count: int, most_count: int) -> None:
+        """Under load, requests also wait for each other's prefill. These have next to none.
+
+        The burst grows until one of it has to wait, but never past the load that was asked for.
+        """
         step_s, (least, most) = figures.usual(self.record["alone"], "tpot"), _BURST_TOKENS
         tokens = self.record["burst_tokens"] = round(statistics.median([least, _BURST_S / (step_s or 1), most]))
-        questions = Traffic([_BURST_PROMPT_TOKENS] * 2, [tokens] * 2).questions(self.runtime)
-        self.record["burst"] = self._records(Load(self.runtime, questions).by_schedule([0.0] * count))
+        length = _BURST_PROMPT_TOKENS + math.ceil(self.runtime.added_tokens)
+        questions = Traffic([length] * 2, [tokens] * 2).questions(self.runtime)
+        while True:
+            burst = self.record["burst"] = self._records(Load(self.runtime, questions).by_schedule([0.0] * count))
+            if count >= most_count or figures.most_decoding(burst) < count:
+                return
+            count = min(2 * count + 1, most_count)
 
     def _records(self, load: Load) -> list[LoadRequest]:
         start_s = load.began_s + load.ramp_s

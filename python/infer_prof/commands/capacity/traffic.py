@@ -19,6 +19,8 @@ from infer_prof.runtimes.prompts import random_words
 from infer_prof.runtimes.servers.server import ServerRuntime
 
 _MAX_FILE_BYTES = 64 << 20
+# After random words alone a model often repeats one token, and Ollama then gives up. After these it tells a story.
+_CUE, _CUE_TOKENS = " Once upon a time", 4
 
 
 class Question(NamedTuple):
@@ -45,8 +47,10 @@ class Traffic:
             fresh = secrets.randbits(64)
             if self.texts:
                 prompt = f"{random_words(fresh, FRESH_PREFIX_WORDS)}\n{next(texts)}"
+            elif (tokens := rng.randint(*self.prompt_tokens)) >= runtime.added_tokens + 2 * _CUE_TOKENS:
+                prompt = runtime.words(fresh, tokens - _CUE_TOKENS) + _CUE
             else:
-                prompt = runtime.words(fresh, rng.randint(*self.prompt_tokens))
+                prompt = runtime.words(fresh, tokens)
             return Question(self.prefix + prompt, rng.randint(*self.new_tokens))
 
         return map(question, itertools.count())
@@ -72,7 +76,7 @@ def read_prompts(path: Path) -> list[str]:
             rows = json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, rows))
     except (ValueError, RecursionError, csv.Error) as error:
         raise InferProfError(f"{path} is no sound {ending} file ({error}). Mend it, or name it .txt.") from None
-    prompts = [row.get("prompt", row.get("text")) if isinstance(row, dict) else row for row in rows]
+    prompts: list[Any] = [row.get("prompt", row.get("text")) if isinstance(row, dict) else row for row in rows]
     for number, prompt in enumerate(prompts, 1):
         if not isinstance(prompt, str):
             raise InferProfError(f"Record {number} of {path} has no prompt. Put its text in a field named prompt.")

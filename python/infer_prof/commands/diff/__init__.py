@@ -23,7 +23,9 @@ class Diff(flags.Arguments):
 
     examples = ("old.json new.json", "main.zip branch.zip --fail-above 10 -o diff.json")
 
-    old: Annotated["Report | flags.PathLike", Flag("OLD", "a report of gemma, profile or bench", takes="position")]
+    old: Annotated[
+        "Report | flags.PathLike", Flag("OLD", "a report of gemma, profile, bench or capacity", takes="position")
+    ]
     new: Annotated["Report | flags.PathLike", Flag("NEW", "the report to set against it", takes="position")]
     _: KW_ONLY
     fail_above: Annotated[float | None, Flag("PERCENT", _LIMIT, check=options.percentage, parse=float)] = None

@@ -14,7 +14,7 @@ from typing import Final, TypeAlias
 import numpy as np
 
 from infer_prof.analysis import stats
-from infer_prof.commands.diff.schema import Change, DiffSection
+from infer_prof.commands.diff.schema import Change, DiffSection, Held
 from infer_prof.record.schema import Estimate
 
 LARGE_SHARE = 0.05
@@ -166,7 +166,12 @@ def undecided(diff: DiffSection) -> list[Change]:
     ]
 
 
+def fallen(diff: DiffSection) -> list[Held]:
+    limit = diff["fail_above"]
+    return [each for each in diff.get("held", []) if limit is not None and each["new"] < each["old"] * (1 - limit)]
+
+
 def has_failed(diff: DiffSection) -> bool:
     slower = any(change["fails"] for pair in diff["pairs"] for change in pair["changes"])
-    is_open = bool(diff["broken"] or diff.get("uncompared") or undecided(diff))
+    is_open = bool(diff["broken"] or diff.get("uncompared") or undecided(diff) or fallen(diff))
     return slower or (diff["fail_above"] is not None and is_open)

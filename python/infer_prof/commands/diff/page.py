@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from infer_prof.analysis import stats
-from infer_prof.commands.diff.changes import has_failed, undecided
+from infer_prof.commands.diff.changes import fallen, has_failed, undecided
 from infer_prof.commands.diff.charts import charts as charts
-from infer_prof.commands.diff.schema import Change, DiffSection, Pair, Side
+from infer_prof.commands.diff.schema import Change, DiffSection, Held, Pair, Side
 from infer_prof.commands.diff.section import Data
 from infer_prof.pages.blocks import (
     Block,
@@ -115,7 +115,14 @@ def _listed(changes: list[Change]) -> str:
     return ", ".join(map(_named, ranked[:_NAMED_CHANGES])) + (f" and {rest} more" if rest > 0 else "")
 
 
+def _held(held: Held) -> str:
+    old, new = (percent(held[side]) if held["name"] == "answered" else f"{held[side]:g}" for side in ("old", "new"))
+    change = f"stayed at {new}" if held["old"] == held["new"] else f"went from {old} to {new}"
+    return f"{held['label']}: {held['name'].replace('_', ' ')} {change}."
+
+
 def _verdict(diff: DiffSection) -> Iterator[Block]:
+    yield from (note(_held(each), "bold") for each in diff.get("held", []))
     for pair in diff["pairs"]:
         owner = f"{pair['label']}: " if len(diff["pairs"]) > 1 else ""
         verdicts = {change["verdict"] for change in pair["changes"]}
@@ -146,6 +153,8 @@ def _gate(diff: DiffSection, limit: str) -> Iterator[Block]:
         yield note(f"Failed, on a real slow-down of over {limit}: {_listed(failing)}.", "bold red")
     elif metrics := undecided(diff):
         yield note(f"Failed, since a slow-down of over {limit} is not ruled out: {_left_open(metrics)}", "bold red")
+    for held in fallen(diff):
+        yield note(f"Failed, on a fall of over {limit}. {_held(held)}", "bold red")
     for message in diff.get("uncompared", []):
         yield note(f"Failed, since not all was compared. {message}", "bold red")
     if not has_failed(diff):

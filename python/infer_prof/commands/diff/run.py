@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from infer_prof.analysis import breakdown, comparison
-from infer_prof.commands.diff import Diff, noise
+from infer_prof import defaults
+from infer_prof.analysis import breakdown, comparison, stats
+from infer_prof.commands.diff import Diff, levels, noise
 from infer_prof.commands.diff.schema import Change, DiffSection, Pair, Side
 from infer_prof.commands.diff.section import Data
 from infer_prof.commands.result import Report, blaming_files, finish
@@ -45,12 +46,29 @@ def run(asked: Diff, progress: Progress) -> Report:
         old=old_side, new=new_side, noise=spread, fail_above=limit, pairs=[], broken=[], resolution=_RESOLUTION
     )
     with blaming_files(old, new):
-        _compare(data, old.data, new.data)
+        data["machine"], data["model"] = copy.deepcopy((new.machine, new.model))
+        (_compare_loads if "capacity" in (old.kind, new.kind) else _compare)(data, old.data, new.data)
         return finish(data)
 
 
+def _compare_loads(data: Data, before: Any, after: Any) -> None:
+    if before["kind"] != after["kind"]:
+        raise InferProfError(f"OLD is a report of {before['kind']}, and NEW of {after['kind']}. Give two of capacity.")
+    levels.compare(diff := data["diff"], before, after)
+    if not (diff["pairs"] or diff["broken"] or diff["held"]) and diff["fail_above"] is None:
+        raise InferProfError("The reports have no level in common. Measure both with the same servers and loads.")
+    if unlike := _unlike(before["settings"], after["settings"], levels.WORKLOAD_KEYS):
+        diff["uncompared"].append(f"NEW did other work than OLD: {', '.join(unlike)}.")
+    for change in (change for pair in diff["pairs"] for change in pair["changes"] if data["settings"]["noise"] is None):
+        change["noise"] = stats.process_noise(change["new_samples"], change["old_samples"], defaults.LOAD_NOISE)
+    for message in diff["uncompared"] if diff["fail_above"] is None else ():
+        warnings.add(data, "unmatched_runs", message)
+    for part, keys in (("machine", _MACHINE_KEYS), ("model", _MODEL_KEYS)):
+        if unlike := _unlike(before[part] or {}, after[part] or {}, keys):
+            warnings.add(data, f"unlike_{part}", f"The {part} differs, NEW against OLD, in {', '.join(unlike)}.")
+
+
 def _compare(data: Data, before: ReportData, after: ReportData) -> None:
-    data["machine"], data["model"] = copy.deepcopy((after["machine"], after["model"]))
     matches = _matches(before["runs"], after["runs"])
     pairs = [_pair(before, after, *match) for match in matches]
     is_given = data["settings"]["noise"] is not None
@@ -83,9 +101,10 @@ def _open(source: object, role: str) -> tuple[Report, Side]:
         report, name = Report.load(source), Path(source).name
     else:
         raise InferProfError(f"{role} must be a Report or the path of one, not {type(source).__name__}.")
-    if not (data := report.data)["runs"]:
+    if not (data := report.data)["runs"] and report.kind != "capacity":
         raise InferProfError(
-            f"{name or role} is a report of {data['kind']}, which has no runs. Give one of gemma, profile or bench."
+            f"{name or role} is a report of {data['kind']}, which has no runs. Give one of gemma, profile, "
+            "bench or capacity."
         )
     software = data["software"]
     return report, Side(

@@ -45,6 +45,16 @@ class Pair(TypedDict):
     changes: list[Change]
 
 
+class Held(TypedDict):
+    """A figure of `capacity` that must not fall."""
+
+    label: str
+    name: str
+    """`max_users`, `max_rate`, or `answered`: the share of a level's requests that succeeded."""
+    old: float
+    new: float
+
+
 class Side(TypedDict):
     name: str | None
     kind: str
@@ -65,5 +75,6 @@ class DiffSection(TypedDict):
     """Runs that succeeded in the old report and failed in the new."""
     uncompared: NotRequired[list[str]]
     """Whatever else one report has and the other lacks, in words."""
+    held: NotRequired[list[Held]]
     resolution: NotRequired[float]
     """A metric is only the same if a slow-down of this fraction is ruled out."""

@@ -148,7 +148,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         return self.complete(ids, request.workload.new_tokens).sample()
 
     def weight_bytes(self) -> int | None:
-        with suppress(RunFailed, KeyError):
+        with suppress(RunFailed, Unavailable, KeyError):
             served = self.endpoint.ask("/models", replies.SizedModels)["data"]
             return {model["id"]: model["meta"]["size"] for model in served}[self._model] or None
         return None

@@ -18,14 +18,13 @@ import infer_prof
 import numpy as np
 from testbed import llama_server, queue_server
 
-PROMPT_TOKENS, NEW_TOKENS = 32, 32
 DELAYS = {"prefill_s": 0.1, "step_s": 0.01}
 NAMES = ("ttft_s", "tpot_s", "latency_s", "output_tok_s")
 
 
-def ours(runtime, **load):
+def ours(runtime, tokens, **load):
     """The means, which every tool defines alike, and the whole record."""
-    data = infer_prof.capacity(None, runtime, prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS, **load).data
+    data = infer_prof.capacity(None, runtime, prompt_tokens=tokens, new_tokens=tokens, **load).data
     (level,) = data["levels"]
     assert not level["errors"], level["outcomes"]
     return [*(level["metrics"][name]["mean"] for name in NAMES[:3]), level["output_tok_s"]], data
@@ -36,16 +35,16 @@ def row(title, found, wanted):
     print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
-def truth(seconds):
+def truth(seconds, tokens):
     """Users' figures follow from the script alone. Those of a rate come from the server's log."""
-    service_s = DELAYS["prefill_s"] + (NEW_TOKENS - 1) * DELAYS["step_s"]
+    service_s = DELAYS["prefill_s"] + (tokens - 1) * DELAYS["step_s"]
     for slots, users, rate in ((1, 1, None), (1, 4, None), (4, 4, None), (4, 8, None), (1, None, 2), (4, None, 8)):
         with queue_server.serve(slots=slots, **DELAYS) as server:
-            found, data = ours(server.runtime, users=users, rate=rate, seconds=seconds)
+            found, data = ours(server.runtime, tokens, users=users, rate=rate, seconds=seconds)
         if users:
             latency_s = service_s * max(users / slots, 1)
             ttft_s = latency_s - service_s + DELAYS["prefill_s"]
-            wanted = ttft_s, DELAYS["step_s"], latency_s, users * NEW_TOKENS / latency_s
+            wanted = ttft_s, DELAYS["step_s"], latency_s, users * tokens / latency_s
         else:
             wanted = logged(server, data)
         load = f"{users} users" if users else f"{rate} req/s"
@@ -68,7 +67,8 @@ def aiperf(arguments, url, users, seconds):
     """It has begun to send when the block starts. Its records are in the list when the block has ended."""
     with tempfile.TemporaryDirectory() as folder:
         flags = {"model": "m", "url": url.removesuffix("/v1"), "endpoint-type": "completions", "concurrency": users}
-        flags |= {"tokenizer": arguments.tokenizer, "isl": PROMPT_TOKENS, "osl": NEW_TOKENS, "artifact-dir": folder}
+        flags |= {"tokenizer": arguments.tokenizer, "artifact-dir": folder}
+        flags |= dict.fromkeys(("isl", "osl"), arguments.tokens)
         flags |= {"benchmark-duration": seconds, "ui": "none", "workers-max": 1, "export-level": "records"}
         flags |= {"extra-inputs": json.dumps({"ignore_eos": True, "cache_prompt": False, "temperature": 0})}
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
@@ -81,13 +81,13 @@ def aiperf(arguments, url, users, seconds):
         records += map(json.loads, Path(folder, "profile_export.jsonl").read_text().splitlines())
 
 
-def theirs(records, start_s, end_s):
+def theirs(records, tokens, start_s, end_s):
     """Its means over the requests that began in our window, and the tokens that it got in that window."""
     names = ("time_to_first_token", "inter_token_latency", "request_latency")
     began_s = np.array([each["metadata"]["request_start_ns"] / 1e9 for each in records])
     times_s = np.array([[each["metrics"][name]["value"] / 1e3 for name in names] for each in records])
     assert began_s.max() > end_s, "aiperf ended before our window did: raise --spare"
-    tokens_s = np.linspace(began_s + times_s[:, 0], began_s + times_s[:, 2], NEW_TOKENS)
+    tokens_s = np.linspace(began_s + times_s[:, 0], began_s + times_s[:, 2], tokens)
     tok_s = ((tokens_s >= start_s) & (tokens_s < end_s)).sum() / (end_s - start_s)
     return *times_s[(began_s >= start_s) & (began_s < end_s)].mean(axis=0), tok_s
 
@@ -100,10 +100,10 @@ def peer(arguments):
             url = server if real else server.url
             with aiperf(arguments, url, users // 2, arguments.seconds + arguments.spare) as records:
                 load = {"users": users // 2, "seconds": arguments.seconds, "slo": "ttft=60"}
-                found, data = ours(f"openai:url={url}", progress=partial(stamp, lines), **load)
+                found, data = ours(f"openai:url={url}", arguments.tokens, progress=partial(stamp, lines), **load)
         start_s = lines["Level"] - data["levels"][0]["records"][0]["due_s"]
         title = f"{slots} slots, {users} users, {data['levels'][0]['requests']} requests each"
-        row(title, found, theirs(records, start_s, start_s + arguments.seconds))
+        row(title, found, theirs(records, arguments.tokens, start_s, start_s + arguments.seconds))
 
 
 def stamp(lines, line):
@@ -114,13 +114,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("against", choices=("truth", "peer"))
     parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--tokens", type=int, default=32, help="of a prompt, and of an answer")
     parser.add_argument("--spare", type=float, default=15, help="the seconds that aiperf runs for longer")
     parser.add_argument("--cases", nargs="+", default=["1:4", "4:8"], metavar="SLOTS:USERS")
     for name in ("--aiperf", "--tokenizer", "--gguf"):
         parser.add_argument(name)
     arguments = parser.parse_args()
     print(f"| ours / theirs | {' | '.join(NAMES)} |")
-    truth(arguments.seconds) if arguments.against == "truth" else peer(arguments)
+    truth(arguments.seconds, arguments.tokens) if arguments.against == "truth" else peer(arguments)
 
 
 if __name__ == "__main__":

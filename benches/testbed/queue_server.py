@@ -117,7 +117,11 @@ def serve(**settings):
     """In a thread of this process."""
     server, loop = QueueServer(**settings), asyncio.new_event_loop()
     listener = loop.run_until_complete(server.start())
-    server.stop = lambda: loop.call_soon_threadsafe(listener.close)
+
+    async def stop_listening():
+        listener.close()
+
+    server.stop = lambda: asyncio.run_coroutine_threadsafe(stop_listening(), loop).result()
     (thread := Thread(target=loop.run_forever, daemon=True)).start()
     try:
         yield server

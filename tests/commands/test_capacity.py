@@ -12,7 +12,7 @@ import time
 import infer_prof
 import pytest
 from infer_prof import InferProfError, Interrupted
-from infer_prof.commands.capacity import run, traffic
+from infer_prof.commands.capacity import run, subject, traffic
 from support import fake_server
 from support.command import command
 from support.peers import require_program
@@ -24,6 +24,12 @@ QUICK = {"seconds": 0.2, "prompt_tokens": 16, "new_tokens": 4, "slo": "ttft=60"}
 FAST = {"prefill_s": 0.005, "step_s": 0.003}
 
 
+@pytest.fixture(autouse=True)
+def _short_set_up(monkeypatch):
+    monkeypatch.setattr(subject, "_ALONE", 1)
+    monkeypatch.setattr(subject, "_BURST_TOKENS", (12, 32))
+
+
 def capacity(server, options="", **settings):
     return infer_prof.capacity(None, server.runtime + options, **QUICK | settings)
 
@@ -32,9 +38,9 @@ def timed(server, tokens=4):
     return [each for each in server.log if each.body["max_tokens"] == tokens]
 
 
-def after(count, faults):
-    """Lets the set-up and the first `count` requests pass, and then gives the faults in turn."""
-    turns = itertools.chain([None] * count, itertools.cycle(faults))
+def in_turn(*faults):
+    """The set-up passes, with the request that is timed alone."""
+    turns = itertools.chain([None], itertools.cycle(faults))
     return lambda served: next(turns) if served.body["max_tokens"] == 4 else None
 
 
@@ -97,7 +103,7 @@ def test_the_search_finds_and_confirms_the_most_that_a_server_admits():
 
 @pytest.mark.slow
 def test_faults_are_counted_by_kind_and_never_timed():
-    with queue_server.serve(slots=64, fault=after(3, [None, 429, "cut", "error", 307]), **FAST) as server:
+    with queue_server.serve(slots=64, fault=in_turn(None, 429, "cut", "error", 307), **FAST) as server:
         report = capacity(server, rate=100)
     (level,) = report.data["levels"]
     assert level["outcomes"].keys() == {"ok", "refused", "cut", "failed"}
@@ -109,7 +115,7 @@ def test_faults_are_counted_by_kind_and_never_timed():
 
 @pytest.mark.slow
 def test_a_stalled_server_cannot_hide_its_users():
-    with queue_server.serve(slots=8, fault=after(3, ["hang"]), **FAST) as server:
+    with queue_server.serve(slots=8, fault=in_turn("hang"), **FAST) as server:
         report = capacity(server, ",timeout=1", users=2)
     (level,) = report.data["levels"]
     assert (level["outcomes"], level["output_tok_s"], report.data["status"]) == ({"unfinished": 2}, 0, "failed")
@@ -122,7 +128,6 @@ def test_a_server_that_goes_away_keeps_its_levels_and_one_that_is_absent_says_so
         def leave(line):
             if line.startswith("Level 2"):
                 server.stop()
-                time.sleep(0.1)
 
         runtimes = [server.runtime, f"openai:url=http://{ollama_server.free_address()}/v1"]
         report = infer_prof.capacity(None, runtimes, users=[1, 2], progress=leave, **QUICK)
@@ -175,7 +180,7 @@ def test_ranges_a_shared_prefix_and_a_login_within_a_running_loop():
 def test_own_prompts_and_the_key_are_sent_and_stay_out_of_the_report(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-key-of-this-test")
     (path := tmp_path / "prompts.txt").write_text("The merger closes on Friday\nLay off the Oslo office\n")
-    with queue_server.serve(slots=64, fault=after(3, [None, 400]), **FAST) as server:
+    with queue_server.serve(slots=64, fault=in_turn(None, 400), **FAST) as server:
         report = capacity(server, ",api=chat", rate=50, prompts=path, prompt_tokens=None)
     sent = [each.body["messages"][0]["content"] for each in timed(server)]
     assert {text.partition("\n")[2] for text in sent} == set(path.read_text().splitlines())
@@ -255,21 +260,23 @@ def test_a_server_must_be_named():
         infer_prof.capacity("./model")
 
 
-REAL = QUICK | {"users": 5, "new_tokens": 8, "seconds": 0.1}
+REAL = QUICK | {"prompt_tokens": 10, "seconds": 0.1}
 
 
 def holds_its_slots(report, slots, setting):
     (level,), (found,) = report.data["levels"], report.data["capacity"]
-    assert (found["slots"], level["errors"], level["most_in_flight"]) == (slots, 0, 5) and setting in found["reason"]
+    assert (found["slots"], level["errors"], level["most_in_flight"]) == (slots, 0, slots + 1) and setting in found[
+        "reason"
+    ]
     answers = [each["answer"] for each in level["records"]]
-    assert {(each["prompt_tokens"] in range(14, 19), each["new_tokens"]) for each in answers} == {(True, 8)}
+    assert {(each["prompt_tokens"] in range(9, 13), each["new_tokens"]) for each in answers} == {(True, 4)}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slots", [1, 4])
 def test_a_real_llama_server(slots, smollm2_gguf):
     with llama_server.serve(require_program("llama-server"), smollm2_gguf("q8_0"), slots) as url:
-        holds_its_slots(infer_prof.capacity(None, f"openai:url={url}", **REAL), slots, "-np")
+        holds_its_slots(infer_prof.capacity(None, f"openai:url={url}", users=slots + 1, **REAL), slots, "-np")
 
 
 @pytest.mark.slow
@@ -278,5 +285,5 @@ def test_a_real_ollama(slots, smollm2_gguf, tmp_path):
     places = ollama_server.free_address(), tmp_path / "store", tmp_path
     with ollama_server.serve(require_program("ollama"), *places, OLLAMA_NUM_PARALLEL=str(slots)) as ollama:
         tag = ollama.create("smol", smollm2_gguf("q8_0"))
-        report = infer_prof.capacity(tag, f"ollama:host={ollama.host}", threads=1, **REAL)
+        report = infer_prof.capacity(tag, f"ollama:host={ollama.host}", users=slots + 1, threads=1, **REAL)
     holds_its_slots(report, slots, "OLLAMA_NUM_PARALLEL")

@@ -10,8 +10,7 @@ import re
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import infer_prof
@@ -71,6 +70,7 @@ def aiperf(arguments, url, users, seconds):
         flags |= dict.fromkeys(("isl", "osl"), arguments.tokens)
         flags |= {"benchmark-duration": seconds, "ui": "none", "workers-max": 1, "export-level": "records"}
         flags |= {"extra-inputs": json.dumps({"ignore_eos": True, "cache_prompt": False, "temperature": 0})}
+        flags["connection-reuse-strategy"] = "never"
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
         words += ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
         with subprocess.Popen([arguments.aiperf, "profile", *words], stdout=subprocess.PIPE, text=True) as process:
@@ -84,6 +84,9 @@ def aiperf(arguments, url, users, seconds):
 def theirs(records, tokens, start_s, end_s):
     """Its means over the requests that began in our window, and the tokens that it got in that window."""
     names = ("time_to_first_token", "inter_token_latency", "request_latency")
+    if failed := [each for each in records if not each["metrics"].keys() >= set(names)]:
+        print(f"aiperf has no times for {len(failed)} of {len(records)} requests: {failed[0].get('error')}")
+        records = [each for each in records if each not in failed]
     began_s = np.array([each["metadata"]["request_start_ns"] / 1e9 for each in records])
     times_s = np.array([[each["metrics"][name]["value"] / 1e3 for name in names] for each in records])
     assert began_s.max() > end_s, "aiperf ended before our window did: raise --spare"
@@ -95,19 +98,25 @@ def theirs(records, tokens, start_s, end_s):
 def peer(arguments):
     """Both load the server at once, with half of the users each, so that a machine's drift meets both alike."""
     for slots, users in (map(int, case.split(":")) for case in arguments.cases):
-        real, lines = arguments.gguf and llama_server.serve("llama-server", arguments.gguf, slots), {}
+        real = arguments.gguf and llama_server.serve("llama-server", arguments.gguf, slots)
         with real or queue_server.serve(slots=slots, **DELAYS) as server:
-            url = server if real else server.url
-            with aiperf(arguments, url, users // 2, arguments.seconds + arguments.spare) as records:
-                load = {"users": users // 2, "seconds": arguments.seconds, "slo": "ttft=60"}
-                found, data = ours(f"openai:url={url}", arguments.tokens, progress=partial(stamp, lines), **load)
-        start_s = lines["Level"] - data["levels"][0]["records"][0]["due_s"]
-        title = f"{slots} slots, {users} users, {data['levels'][0]['requests']} requests each"
-        row(title, found, theirs(records, arguments.tokens, start_s, start_s + arguments.seconds))
+            together(arguments, server if real else server.url, users // 2, f"{slots} slots, {users} users")
 
 
-def stamp(lines, line):
-    lines[line.split()[0]] = time.time()
+def together(arguments, url, users, title):
+    started = {}
+
+    def start_aiperf(line):
+        if line.startswith("Level"):
+            started["records"] = stack.enter_context(aiperf(arguments, url, users, arguments.seconds + arguments.spare))
+            started["at_s"] = time.time()
+
+    with ExitStack() as stack:
+        load = {"users": users, "seconds": arguments.seconds, "slo": "ttft=60", "progress": start_aiperf}
+        found, data = ours(f"openai:url={url}", arguments.tokens, **load)
+    start_s = started["at_s"] - data["levels"][0]["records"][0]["due_s"]
+    wanted = theirs(started["records"], arguments.tokens, start_s, start_s + arguments.seconds)
+    row(f"{title}, {data['levels'][0]['requests']} requests of ours", found, wanted)
 
 
 def main():

@@ -212,6 +212,7 @@ def test_a_stream_may_come_byte_by_byte_and_stay_open():
         ("p.txt", "\ufeffOne, é\r\n\r\n  \r\nTwo\r\n"),
         ("p.jsonl", '\ufeff{"prompt": "One, é"}\r\n\r\n{"text": "Two", "id": 2}\r\n{"prompt": ""}'),
         ("p.json", '["One, é", {"prompt": "Two"}]'),
+        ("p.csv", "\ufeffid;Text\r\n1;One, é\r\n;\r\n2;Two\r\n"),
         ("p.CSV", '\ufeffid, Prompt\r\n1,"One, é"\r\n,\r\n\r\n2,Two\r\n'),
     ],
 )
@@ -244,11 +245,13 @@ def test_a_prompts_file_as_people_save_it(tmp_path, name, content, encoding):
         ("--prompts empty.txt", "holds no prompt"),
         ("--prompts absent.txt", "Can't read"),
         ("--prompts broken.jsonl", "no sound .jsonl"),
+        ("--prompts comma.csv", "record 1 has more fields"),
         ("--prompts other.jsonl", "Record 1 of other.jsonl has no prompt"),
     ],
 )
 def test_bad_input_is_refused_before_any_request(flags, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "comma.csv").write_text("prompt\nOne, two")
     for name, content in {"empty.txt": "\n \n", "broken.jsonl": "{", "other.jsonl": '{"question": "a"}'}.items():
         (tmp_path / name).write_text(content)
     status, out, err = command("capacity", "-r", "ollama", *flags.split())

@@ -271,6 +271,7 @@ def test_what_cannot_be_enforced_is_refused_by_name_and_path(inner, keyword):
         (record(a={"type": "string", "minLength": 3, "maxLength": 2}), r"No value fits .* at \$\.properties\.a"),
         ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, "No value fits"),
         (False, "No value fits"),
+        ({"const": json.loads("[" * 200 + "]" * 200), "$ref": "#/x", "x": {"items": {"$ref": "#/x"}}}, "too deeply"),
         ({"description": "a" * (1 << 22)}, "over 4,194,304 characters"),
         (nested_refs(40, lambda a: record(a=a, b=a)), "too large"),
         ({"type": "array", "minItems": 10**30}, "too large"),

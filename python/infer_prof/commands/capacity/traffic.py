@@ -70,8 +70,7 @@ def read_prompts(path: Path) -> list[str]:
     rows: Any = [line for line in text.split("\n") if line.strip()]
     try:
         if ending == ".csv":
-            table = [row for row in csv.reader(io.StringIO(text)) if "".join(row).strip()]
-            rows = [dict(zip((name.strip().lower() for name in table[0]), row, strict=False)) for row in table[1:]]
+            rows = _records(text)
         elif ending in (".json", ".jsonl", ".ndjson"):
             rows = json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, rows))
     except (ValueError, RecursionError, csv.Error) as error:
@@ -83,3 +82,15 @@ def read_prompts(path: Path) -> list[str]:
     if not (prompts := [prompt for prompt in prompts if prompt.strip()]):
         raise InferProfError(f"{path} holds no prompt. Write one on each line, or in a field named prompt.")
     return prompts
+
+
+def _records(text: str) -> list[dict[str, str]]:
+    """The separator is the one under which a column is named for the prompts."""
+    for separator in ",;\t":
+        table = [row for row in csv.reader(io.StringIO(text), delimiter=separator) if "".join(row).strip(",; \t")]
+        if table and {"prompt", "text"} & set(names := [name.strip().lower() for name in table[0]]):
+            for number, row in enumerate(table[1:], 1):
+                if "".join(row[len(names) :]).strip():
+                    raise ValueError(f"record {number} has more fields than the header: put its prompt in quotes")
+            return [dict(zip(names, row, strict=False)) for row in table[1:]]
+    raise ValueError("its first row names no column prompt or text")

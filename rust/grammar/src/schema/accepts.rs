@@ -6,6 +6,9 @@ use super::cases::Case;
 use super::json::{HUGE, Json, Number, scaled};
 use super::rules::*;
 
+/// It keeps the check within a small thread's stack.
+const MAX_DEPTH: u32 = 400;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Surely,
@@ -76,6 +79,16 @@ impl<'a> Rules<'a> {
     }
 
     pub fn accepts(&mut self, id: Id, value: &Json, mode: Mode) -> Result<bool> {
+        if self.depth == MAX_DEPTH {
+            return Err(too_large("a listed value and its rules nest too deeply"));
+        }
+        self.depth += 1;
+        let accepts = self.accepts_at_depth(id, value, mode);
+        self.depth -= 1;
+        accepts
+    }
+
+    fn accepts_at_depth(&mut self, id: Id, value: &Json, mode: Mode) -> Result<bool> {
         self.work.spend(1)?;
         let rule = self.get(id);
         let types = match value {

@@ -177,6 +177,8 @@ pub struct Rules<'a> {
     pub whole_float: Types,
     pub patterns: Patterns<'a>,
     pub work: Work,
+    /// Of the check of a value that is under way.
+    pub depth: u32,
     /// What has been made of a rule: its negation, and its ways to fail.
     pub negations: HashMap<Id, Id>,
     pub failures: HashMap<Id, Rc<[Id]>>,
@@ -187,7 +189,7 @@ impl<'a> Rules<'a> {
         let (patterns, negations, failures) = Default::default();
         let fixed = [Rule::All(Vec::new()), Rule::Types { types: 0, stated: true }];
         let rules = fixed.map(|rule| (rule.into(), Origin { site: 0, keyword: "" })).into();
-        Self { rules, sites: vec![(0, Err(0))], whole_float, patterns, work: Work(0), negations, failures }
+        Self { rules, sites: vec![(0, Err(0))], whole_float, patterns, work: Work(0), depth: 0, negations, failures }
     }
 
     pub fn len(&self) -> usize {

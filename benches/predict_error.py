@@ -58,11 +58,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--depth", type=int, default=4096)
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     errors: dict[tuple[str, str], list[float]] = {}
     inside = []
     print("| model | runtime | depth | prefill | decode | memory |\n|---|---|--:|--:|--:|--:|")
-    for name, kind in itertools.product(MODELS, TYPES):
+    for name, kind in itertools.product(args.models, TYPES):
         path = model_file(args.folder / f"{name}.{kind}.gguf", *MODELS[name], kind)
         for runtime, depth in itertools.product(RUNTIMES, (0, args.depth)):
             (predicted,) = infer_prof.predict(path, runtime, depth=depth, new_tokens=32).data["predictions"]

@@ -8,10 +8,12 @@ fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=src/cache/policies");
     let mut policies = Vec::new();
     for entry in fs::read_dir(folder("CARGO_MANIFEST_DIR").join("src/cache/policies"))? {
-        let path = entry?.path();
-        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".rs"));
-        policies.extend(name.filter(|name| !name.starts_with('.')).map(|name| format!("{name} {path:?}")));
+        let file = entry?.file_name();
+        let name = file.to_str().and_then(|file| file.strip_suffix(".rs")).filter(|name| !name.starts_with('.'));
+        // The paths are relative, since checkouts that share a target folder also share this list.
+        policies.extend(name.map(|name| format!("{name} \"policies/{name}.rs\"")));
     }
     policies.sort();
-    fs::write(folder("OUT_DIR").join("policies.rs"), format!("policies! {{ {} }}", policies.join(" ")))
+    let list = format!("macro_rules! each_file {{ ($then:ident) => {{ $then! {{ {} }} }}; }}", policies.join(" "));
+    fs::write(folder("OUT_DIR").join("policies.rs"), list)
 }

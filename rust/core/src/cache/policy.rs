@@ -58,6 +58,7 @@ macro_rules! policies {
 }
 
 include!(concat!(env!("OUT_DIR"), "/policies.rs"));
+each_file!(policies);
 
 impl Policy {
     pub fn from_json(json: &str) -> Result<Self> {

@@ -38,6 +38,8 @@ _IS_SHARE = np.array([name.endswith("share") for name in Constants._fields])
 _ARITHMETIC = np.array([False] * 5 + [True] * 4 + [False, True])
 
 Vector = NDArray[np.float64]
+Held = tuple[str, float]
+"""A device, and a measured time over that of a fit without it."""
 
 
 @dataclass
@@ -119,8 +121,8 @@ def own_peak(rows: list[Row], weights: Vector) -> float:
     )
 
 
-def of_kind(rows: list[Row]) -> tuple[Vector, dict[str, float], dict[str, list[float]]]:
-    """The weights, each device's own peak, and the held-out ratios of measured to predicted time."""
+def of_kind(rows: list[Row]) -> tuple[Vector, dict[str, float], dict[str, list[Held]]]:
+    """The weights, each device's own peak, and the held-out rows."""
     names = list(dict.fromkeys(row.device.name for row in rows))
     prefills = {
         name: own for name in names if (own := [r for r in rows if (r.device.name, r.phase) == (name, "prefill")])
@@ -129,14 +131,14 @@ def of_kind(rows: list[Row]) -> tuple[Vector, dict[str, float], dict[str, list[f
     # No CPU has a nominal peak, so each gets the one that explains it, and its rows are left out one at a time.
     start = np.append(np.where(_IS_SHARE, 1 / np.array(START), START), OLD_START)
     peaks = nominal or {name: own_peak(own, start) for name, own in prefills.items()}
-    ratios: dict[str, list[float]] = {"prefill": [], "decode": []}
+    ratios: dict[str, list[Held]] = {"prefill": [], "decode": []}
     for name in names:
         weights = fit([row for row in rows if row.device.name != name], peaks)
         for row in (row for row in rows if row.device.name == name):
             peak = 1.0 if row.phase == "decode" else nominal.get(name)
             if peak is None and not nominal and (others := [each for each in prefills[name] if each is not row]):
                 peak = own_peak(others, weights)
-            ratios[row.phase] += [row.seconds / row.predicted_s(weights, peak)] if peak else []
+            ratios[row.phase] += [(name, row.seconds / row.predicted_s(weights, peak))] if peak else []
     weights = fit(rows, peaks)
     return weights, {name: own_peak(own, weights) for name, own in prefills.items()}, ratios
 
@@ -145,9 +147,17 @@ def rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def errors(ratios: list[float]) -> str:
+def spread_of(held: list[Held]) -> list[float]:
+    """It holds nine in ten, whether rows or devices count alike."""
+    names, ratios = zip(*held, strict=True)
+    by_device = [1 / names.count(name) for name in names]
+    ends = [np.percentile(ratios, (5, 95), method="inverted_cdf", weights=weights) for weights in (None, by_device)]
+    return [rounded(np.min(ends)), rounded(np.max(ends))]
+
+
+def errors(ratios: list[Held]) -> str:
     """Of the predicted rate."""
-    median, high = np.percentile(np.abs(np.array(ratios) - 1), (50, 90))
+    median, high = np.percentile(np.abs(np.array([ratio for _, ratio in ratios]) - 1), (50, 90))
     return f"{len(ratios)} | {median:.0%} / {high:.0%}"
 
 
@@ -156,13 +166,13 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     args, rows = parser.parse_args(), list(read_rows())
     fitted: dict[str, Any] = {"kinds": {}, "flop_s": {}}
-    every: dict[str, list[float]] = {"prefill": [], "decode": []}
+    every: dict[str, list[Held]] = {"prefill": [], "decode": []}
     print("| kind | devices | decode rows | median / 90th percentile | prefill rows | median / 90th percentile |")
     print("|---|--:|--:|--:|--:|--:|")
     for kind in devices.KINDS:
         weights, peaks, ratios = of_kind(own := [row for row in rows if row.device.kind == kind])
         values = np.where(_IS_SHARE, 1 / weights[: len(START)], weights[: len(START)])
-        spread = {phase: [rounded(end) for end in np.percentile(each, (5, 95))] for phase, each in ratios.items()}
+        spread = {phase: spread_of(each) for phase, each in ratios.items()}
         fitted["kinds"][kind] = {"constants": Constants(*map(rounded, values))._asdict(), "spread": spread}
         fitted["flop_s"] |= {name: rounded(1e12 * peak) for name, peak in peaks.items()}
         every = {phase: each + ratios[phase] for phase, each in every.items()}

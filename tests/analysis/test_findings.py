@@ -65,6 +65,7 @@ def of_code(report, code):
     return [finding for finding in report.findings if finding["code"] == code]
 
 
+@pytest.mark.slow
 def test_every_command_runs_and_changes_what_its_finding_says(model, tmp_path):
     report = at_half_efficiency(profile(model, depth=248), attention_s=2e-5)
     changed = []
@@ -90,6 +91,7 @@ def test_every_command_runs_and_changes_what_its_finding_says(model, tmp_path):
     assert [words_of(finding["command"]) for finding in report.findings[-2:]] == [shlex.split(rerun)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden_size", [256, 192])
 @pytest.mark.parametrize("file_type", defaults.SMALLER_WEIGHT_TYPES)
 def test_predicted_weight_bytes_are_those_that_the_engine_then_reads(model, file_type, hidden_size):
@@ -116,6 +118,7 @@ def test_quantised_weights_promise_no_faster_prefill_on_amx(model):
     assert speedup("amx") == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_screened_head_is_predicted_to_stay_as_it_is(smollm2, probes):
     def head_bytes(report):
         (span,) = (span for span in report.runs[0]["phases"]["decode"]["spans"] if span["component"] == "lm_head")
@@ -156,6 +159,7 @@ def test_a_sliding_window_caps_what_a_smaller_cache_saves():
     assert after_s == pytest.approx(2 + 0.25 + 1 + 0.5)
 
 
+@pytest.mark.slow
 def test_the_bound_names_what_is_furthest_above_its_floor_and_a_faster_runtime_is_offered(probes):
     laps = ((0, "ffn_down", 0.6, 2 * GB, 5 * GB, 0, "f32"), (0, "o_proj", 0.4, 2 * GB, 1 * GB, 0, "f32"))
     runtimes = [

@@ -122,6 +122,7 @@ def test_only_a_cpu_run_meets_the_cpus_ceilings(probes, device):
     assert codes(report) == set()
 
 
+@pytest.mark.slow
 def test_the_components_that_explain_a_difference_are_named_and_fusion_is_none(probes):
     ours = scripted(
         "a",
@@ -140,6 +141,7 @@ def test_the_components_that_explain_a_difference_are_named_and_fusion_is_none(p
     assert "ffn_act in ffn_gate_up 600 ms" in prose(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "said"),
     [

@@ -121,6 +121,7 @@ SERVER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("probes")
 def test_a_server_killed_in_the_middle_of_an_answer(tmp_path, request, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)

@@ -35,6 +35,7 @@ def test_version():
     assert launch("--version").stdout.split()[:2] == ["infer-prof", infer_prof.__version__]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [["--help"], ["--completion", "bash"], ["report", SAVED, "--json"]])
 def test_a_closed_pipe_is_quiet(args):
     with closed_pipe() as pipe:
@@ -50,6 +51,7 @@ def test_a_run_that_nobody_reads_is_still_saved(tiny_llama, tmp_path):
     assert len(Report.load(tmp_path / "run.json").runs[0]["repeats"]) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_stdout_is_one_message(tmp_path):
     with Path("/dev/full").open("w") as full:

@@ -15,6 +15,7 @@ SMALL = {"prompt_tokens": 4, "new_tokens": 2, "repeat": 1, "warmup": 0, "threads
 TEXT = "The quick brown fox jumps over the lazy dog, and then it sleeps."
 
 
+@pytest.mark.slow
 def test_the_losses_are_those_that_torch_works_out(tiny_llama):
     torch, asked = require("torch"), SMALL | {"prompt_tokens": None, "prompt": TEXT}
     coarse, exact = (
@@ -39,6 +40,7 @@ def test_the_losses_are_those_that_torch_works_out(tiny_llama):
         assert found["perplexity"] == pytest.approx(wanted, rel=0.01)
 
 
+@pytest.mark.slow
 def test_several_files_give_one_table_and_a_chart(tiny_llama, tmp_path):
     files = [
         gguf_writer.write(tmp_path / f"{kind}.gguf", *gguf_writer.contents(tiny_llama), kind)

@@ -122,6 +122,7 @@ def gate(old, new):
     return diff.data["status"], prose(diff)
 
 
+@pytest.mark.slow
 def test_diff_gates_on_times_capacity_errors_and_what_it_could_not_compare():
     old = report(steady(1), steady(2))
     assert gate(old, report(steady(1), steady(2, first_s=0.101)))[0] == "ok"

@@ -36,6 +36,7 @@ def test_every_family_passes(name, tiny_folder, tiny_gguf):
         assert 0 < check["logits"]["kl_mean"] < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_moe", "llama"])
 def test_a_quantised_gguf_passes(name, tiny_gguf, tmp_path):
     report = infer_prof.check(llama_cpp_oracle.quantise(tiny_gguf(name), tmp_path / "model.gguf", "q4_k_m"))
@@ -63,6 +64,7 @@ def test_weights_shows_what_quantising_costs_without_calling_it_a_fault(smollm2)
     assert 0 < plain < q8 < q4 / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tensor", "where"),
     [

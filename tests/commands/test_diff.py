@@ -144,6 +144,7 @@ def test_by_default_a_quiet_machine_shows_15_percent_and_reruns_pass(base):
     assert found >= 0.9 * trials
 
 
+@pytest.mark.slow
 def test_a_noisy_machine_passes_no_regression(base):
     rng = random.Random(3)
     for _ in range(30):
@@ -189,6 +190,7 @@ def test_a_diff_gives_the_times_that_each_report_gives(base):
     assert all(each["change"]["value"] == pytest.approx(each["new_s"] / each["old_s"] - 1) for each in changes)
 
 
+@pytest.mark.slow
 def test_a_ratio_in_bench_allows_for_the_noise_between_loads():
     (comparison,) = bench(script(), script("b", tpot_s=0.103)).data["comparisons"]
     ratio = comparison["ratios"]["decode_tok_s"]
@@ -223,6 +225,7 @@ def test_a_small_part_is_named_but_fails_nothing(base):
     assert (verdicts(report), report.data["status"]) == ({("decode", "norm"): "slower"}, "ok")
 
 
+@pytest.mark.slow
 def test_a_run_that_now_fails_fails_the_diff():
     old, new = bench(script("a"), script("b")), bench(script("a"), script("b", fault="error"))
     report = infer_prof.diff(old, new, fail_above=10)
@@ -267,6 +270,7 @@ def test_one_repeat_gives_no_verdict_and_passes_no_gate():
         infer_prof.diff(old, new, fail_above=10)
 
 
+@pytest.mark.slow
 def test_bad_input_is_named(base):
     for arguments, options, said in [
         ((base, base), {"fail_above": -1}, "percentage"),

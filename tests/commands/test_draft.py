@@ -56,6 +56,7 @@ def test_a_hit_is_planted_where_its_name_says(hit, part, start):
     assert [draft_of(*row, 3, 10) for row in zip(*text, strict=True)] == case.drafts()
 
 
+@pytest.mark.slow
 def test_the_searches_alone(tmp_path):
     torch, _ = require("torch"), require("transformers")
     status, out, _ = command("draft", "--groups", 4, "--repeat", 3, "-t", 1, "-o", tmp_path / "first.json")
@@ -153,6 +154,7 @@ def test_a_changed_output_fails_the_report(raced, model):
     assert "drafting changed the output, from new token 21" in prose(Report(data))
 
 
+@pytest.mark.slow
 def test_the_built_in_prompts_with_a_policy_and_converted_weights(tiny_llama, tmp_path):
     flags = ["--kv", "quant:bits=4", "--weights", "q8_0", "-n", 8, "--repeat", 1, "-t", 1, "-o", tmp_path / "a.json"]
     status, out, _ = command("draft", tiny_llama, *flags)

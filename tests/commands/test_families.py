@@ -29,6 +29,7 @@ def stored_bytes(laps, layer, *components):
     return sum(lap.bytes - lap.activation_bytes for lap in laps if lap.layer == layer and lap.component in components)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize(
     ("name", "own"), [("qwen3_5", {"conv", "linear_attn"}), ("lfm2", {"conv"}), ("lfm3", {"conv"})]
@@ -48,6 +49,7 @@ def test_recurrent_layers_by_component(name, own, runtime, tiny_folder, tiny_ggu
         assert stored_bytes(laps, 0, "linear_attn") >= 2 * 4 * state_values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "lfm2_moe"])
 def test_a_token_reads_only_its_own_experts(name, runtime, tiny_folder, tiny_gguf):
@@ -56,6 +58,7 @@ def test_a_token_reads_only_its_own_experts(name, runtime, tiny_folder, tiny_ggu
     assert stored_bytes(laps, 1, "ffn_gate_up", "ffn_down") == 3 * 4 * expert_values
 
 
+@pytest.mark.slow
 def test_gemma_shows_the_parts_that_a_hybrid_has(tiny_folder, probes):
     report = infer_prof.gemma(tiny_folder("qwen3_5_moe"), prompt_tokens=8, new_tokens=2, repeat=1, warmup=0, threads=1)
     parts = {row["part"] for row in report.tables["parts"]}
@@ -88,6 +91,7 @@ def test_masks_and_drafts(name, tiny_folder):
     assert 0 < decoder.draft_counts["accepted"] < decoder.draft_counts["drafted"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm3"])
 def test_kv_policies_act_on_the_attention_layers_as_in_torch(name, tiny_folder):
     context, more = random_ids(200), random_ids(20, seed=1)

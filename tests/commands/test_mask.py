@@ -29,6 +29,7 @@ def generated(tiny_llama):
     return infer_prof.mask(tiny_llama, schema=PERSON, budget=40, repeat=3, threads=1)
 
 
+@pytest.mark.slow
 def test_every_output_of_smollm2_is_valid_at_the_smallest_budget_and_above(smollm2):
     model = infer_prof.load(smollm2, threads=1)
     fsm, prompt = Automaton.from_schema(PERSON, model), model.chat("Describe a person in JSON.")
@@ -41,6 +42,7 @@ def test_every_output_of_smollm2_is_valid_at_the_smallest_budget_and_above(smoll
         model.generate(prompt, fsm.min_budget - 1, mask=fsm)
 
 
+@pytest.mark.slow
 def test_the_grid_has_every_cell_with_its_floor_and_verdict(grid):
     section = grid.data["mask"]["grid"]
     assert [(each["vocab_size"], each["name"], each["batch"]) for each in section["cells"]] == [

@@ -61,6 +61,7 @@ def test_llama_cpp_attends_from_every_row_in_every_layer(llama_8b):
     assert next(each["flops"] for each in parts if each["component"] == "attention") == 32 * 32 * 5050 * (4 * 128 + 3)
 
 
+@pytest.mark.slow
 def test_the_longest_context_fits_and_no_longer_one_does(llama_8b):
     longest = one(llama_8b, devices=GPU(12), weights="q8_0")["max_context"]
     fits = [
@@ -143,6 +144,7 @@ def test_every_figure_of_the_table_has_a_source():
             assert not row[figure] or row[f"{source}_source"], row["name"]
 
 
+@pytest.mark.slow
 def test_experts_leave_a_small_gpu_first(tmp_path):
     model = config_folder(tmp_path, MODELS["qwen3-30b-a3b"])
     whole, split = (

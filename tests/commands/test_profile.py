@@ -73,6 +73,7 @@ def test_flops_are_those_of_the_shapes(tiny_llama):
     assert 4 * weights <= batched["bytes"] < 1.1 * 4 * weights, "a batch reads the weights once"
 
 
+@pytest.mark.slow
 def test_depth_fills_the_cache_but_is_not_timed(tiny_llama):
     report = infer_prof.profile(tiny_llama, depth=[0, 200], **SMALL)
     assert [run["prompt_tokens"] for run in report.runs] == [24, 24]
@@ -109,6 +110,7 @@ def test_the_default_prompt_shrinks_to_fit_the_context(model):
     assert infer_prof.bench(model, depth=depth, new_tokens=2, repeat=1, warmup=0).runs[0]["prompt_tokens"] == 19
 
 
+@pytest.mark.slow
 def test_weight_types_side_by_side(tiny_llama):
     report = infer_prof.profile(tiny_llama, ["native", "native:weights=q8_0"], **SMALL)
     assert report.data["comparisons"][0]["unlike"] == ["weights (q8_0 against f32)"]
@@ -195,6 +197,7 @@ def test_random_weights_are_labelled_and_predict_nothing(tiny_gemma4):
     assert "random weights" in prose(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_weights", [True, False])
 def test_the_default_model_is_random_unless_its_weights_are_here(tiny_gemma4, tmp_path, monkeypatch, has_weights):
     shutil.copy(tiny_gemma4 / "config.json", tmp_path)

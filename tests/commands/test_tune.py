@@ -56,6 +56,7 @@ def uneven(threads, own):
     )
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_of_all_from_a_poor_start(scripted, tmp_path):
     report = scripted(uneven, "llama.cpp:batch_size=32", threads=1)
     tune = report.data["tune"]
@@ -74,6 +75,7 @@ def test_it_finds_the_best_of_all_from_a_poor_start(scripted, tmp_path):
     assert places(tmp_path / "run.zip") == [] and Report.load(tmp_path / "run.zip").tables["trials"][0]["threads"] == 6
 
 
+@pytest.mark.slow
 def test_where_all_are_alike_it_seldom_claims_a_gain(scripted):
     tunes = [scripted(lambda *_: 1.0, seed=seed, prompt_tokens=32).data["tune"] for seed in range(40)]
     kept = [tune for tune in tunes if tune["speedup"] == {"value": 1, "low": 1, "high": 1}]

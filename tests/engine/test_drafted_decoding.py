@@ -61,6 +61,7 @@ def test_across_the_wrap_of_a_sliding_ring(name, loaded):
     assert model.generate(prompt, 6 * PAGE, stop_ids=(), draft="ngram") == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["bf16", "q8_0", "q4_0", "q4_k_m"])
 def test_with_converted_weights(weights, loaded):
     model, prompt = loaded("gemma4", weights), ids(100)

@@ -48,6 +48,7 @@ def test_several_threads_on_one_session_take_turns(tmp_path):
     assert shared.position == 320 and np.array_equal(shared.feed([1]), alone.feed([1]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 @pytest.mark.parametrize("is_busy", [False, True])
@@ -120,6 +121,7 @@ def test_memory_is_flat_over_a_thousand_sessions(tmp_path):
     assert heap_bytes < 1000 and resident_bytes < 4 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_ten_times_the_prompt_takes_no_more_than_it_must(name, tmp_path):
     """Only full attention may grow with the square, only the cache with the length, and a sliding cache not at all."""

@@ -5,7 +5,6 @@ import random
 from contextlib import suppress
 
 import infer_prof
-import jsonschema
 import numpy as np
 import pytest
 from infer_prof import Automaton, BudgetWarning, InferProfError, _core
@@ -27,6 +26,7 @@ def awkward_pieces(rng, schema):
     return sorted(singles | {text[start : start + rng.randint(2, 7)] for text, start in starts})
 
 
+@pytest.mark.slow
 def test_a_token_is_allowed_exactly_if_its_successor_is_near_enough():
     rng, checked = random.Random(1), 0
     for number in range(200):
@@ -80,9 +80,12 @@ def test_a_search_that_gives_up_says_so_and_keeps_the_guarantee():
     fsm, budget = Automaton.from_schema(schema, byte_tokenizer()), len('{"a":}') * 14 + 1
     with pytest.raises(InferProfError, match="too many ways"):
         _ = fsm.min_budget
-    bias = [-99.0 * (byte == ord(" ")) for byte in range(257)]
-    (ids,) = walks(fsm, [budget], np.random.default_rng(0), bias)
-    assert len(ids) == budget and jsonschema.Draft202012Validator(schema).is_valid(json.loads(bytes(ids)))
+    # To rule out a space here would take the same search, so only what is known to fit is allowed.
+    state = fsm.advance([0], [ord("{")], [budget])
+    assert allowed(fsm, state[0], budget - 1) == {ord('"')}
+    for left, byte in enumerate((b'"c":' + b'{"f":' * 13 + b"1" + b"}" * 14), 1):
+        state = fsm.advance(state, [byte], [budget - left])
+    assert fsm.reaches(state, [0]) == [True]
 
 
 def overrides_by_hand(fsm, logits_after, ids, budget):

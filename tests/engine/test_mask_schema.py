@@ -45,6 +45,7 @@ def takes(fsm, value):
     return spells(fsm, json.dumps(value, ensure_ascii=False).encode())
 
 
+@pytest.mark.slow
 def test_random_schemas_are_refused_or_enforced():
     rng, enforced = random.Random(0), 0
     for _ in range(500):
@@ -66,6 +67,7 @@ def nested_refs(depth, inner=record):
     return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{depth}": {"type": "null"}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "valid"),
     [
@@ -189,6 +191,7 @@ def test_pydantic_reads_the_values_of_its_own_types(kind):
     assert all(model.model_validate_json(text) for text in outputs(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "usual"),
     {
@@ -245,6 +248,7 @@ def test_ranges_take_exactly_the_numbers_within_them():
         ({"pattern": "^[ab]*a[ab]{40}$"}, "pattern"),
         ({"enum": ["ab"], "pattern": "a(?!b)"}, "pattern"),
         *(({"$ref": ref}, r"\$ref") for ref in ("other.json", "#/$defs/none", "#/properties/field", "#anchor")),
+        ({"minimum": 0, "exclusiveMinimum": True}, "exclusiveMinimum"),
         ({"$dynamicRef": "#a"}, r"\$dynamicRef"),
     ],
 )

@@ -174,6 +174,7 @@ def test_a_kernel_set_that_the_cpu_lacks_is_refused(tiny_llama, monkeypatch):
         infer_prof.load(tiny_llama)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_random_weights_need_only_a_config(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS[name] | {"dtype": "float16"}))

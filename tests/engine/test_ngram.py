@@ -33,6 +33,7 @@ def device(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_drafts_and_the_budget_match_brute_force():
     rng, drafted, cut = random.Random(0), 0, 0
     for _ in range(500):

@@ -51,6 +51,7 @@ def test_token_by_token(name, isa, tiny_folder):
     assert error_of(name, np.array([session.feed([token]) for token in tiny.prompt(150, name)])) < F32_TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [2, 7, tiny.WINDOW, tiny.WINDOW + 1, 128, 129])
 @pytest.mark.parametrize("name", ["gemma4", "llama", "mistral", "qwen3_5", "lfm3"])
 def test_chunk_boundaries(name, chunk, isa, tiny_folder):
@@ -59,6 +60,7 @@ def test_chunk_boundaries(name, chunk, isa, tiny_folder):
     assert error(model._engine.session().feed(tiny.prompt(150, name), chunk), expected(name)[149]) < F32_TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_feeds_that_want_only_their_last_logits(name, isa, tiny_folder):
     """These skip work for the other rows, which must leave the cache as a full pass would."""
@@ -70,6 +72,7 @@ def test_feeds_that_want_only_their_last_logits(name, isa, tiny_folder):
     assert error(logits, expected(name)[np.array(ends) - 1]) < F32_TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_moe", "llama", "llama_odd"])
 def test_half_precision_files(name, dtype, isa, tiny_folder):
@@ -160,6 +163,7 @@ def test_these_tests_would_notice_a_fault(name, fault, tiny_folder):
     assert error_of(name, engine.session().feed_all(tiny.prompt(150, name))) > 5 * F32_TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

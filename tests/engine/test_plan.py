@@ -36,6 +36,7 @@ def both(folder, weights):
     return plan, infer_prof.load(folder, random_weights=True, weights=weights, threads=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_a_plan_counts_what_a_run_counts(name, tmp_path):
     plan, model = both(config_folder(tmp_path, tiny.CONFIGS[name] | {"dtype": "float16"}), "q4_k_m")

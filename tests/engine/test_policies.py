@@ -63,6 +63,7 @@ def test_every_policy_is_covered():
     assert {kv_policy.parse(text).name for text in ("none", *EVICTING, *QUANTISING)} == set(kv_policy.names())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["none", *EVICTING, *QUANTISING])
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_native_and_torch_agree(under, name, text):
@@ -80,6 +81,7 @@ def test_native_and_torch_agree(under, name, text):
         assert np.linalg.norm(actual - wanted) < (0.5 if text == "quant:bits=8" else 0.2) * cost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", QUANTISING)
 @pytest.mark.parametrize("name", ["llama", "llama_odd"])
 def test_the_same_keys_and_values_get_the_same_quants(backend, tiny_folder, name, text):
@@ -101,6 +103,7 @@ def test_the_same_keys_and_values_get_the_same_quants(backend, tiny_folder, name
         np.testing.assert_array_equal(actual, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 3, 64])
 @pytest.mark.parametrize("text", ["window", "snapkv", "random", "quant", "spg:requantise_age=0"])
 def test_they_agree_on_contexts_shorter_than_what_is_protected(backend, text, length):
@@ -110,6 +113,7 @@ def test_they_agree_on_contexts_shorter_than_what_is_protected(backend, text, le
     assert_same_entries(native, peer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma4_k_eq_v", "qwen2_sliding", "llama_odd"])
 def test_they_agree_on_other_kinds_of_attention(under, name):
     native, peer = (under(runtime, name, "snapkv:keep=0.5") for runtime in ("native", TORCH))
@@ -117,6 +121,7 @@ def test_they_agree_on_other_kinds_of_attention(under, name):
     assert_same_entries(native, peer)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_window_is_transformers_under_the_same_mask(under, runtime, name):
@@ -189,6 +194,7 @@ def test_bad_feeds_are_refused(under, runtime):
     assert held.position == len(CONTEXT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["none", "window", "snapkv", "random", "quant:bits=2", "spg"])
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_kv_bytes_is_what_the_allocator_gets_back(tiny_folder, name, text):
@@ -215,6 +221,7 @@ def test_native_peaks_follow_the_policy_and_leave_out_other_caches(backend):
     assert small.cache.peak_bytes < plain.cache.peak_bytes / 4
 
 
+@pytest.mark.slow
 def test_the_attention_shapes_of_e2b_hold_30_mib_at_4096_tokens(tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "hidden_size_per_layer_input": 0}
     # Query heads take time, and no place in the cache.

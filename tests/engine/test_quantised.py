@@ -73,6 +73,7 @@ def test_files_from_llama_cpp_s_quantiser(name, file_type, types, isa, quantised
         assert np.median(row_errors(ours, theirs)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma4", "gemma4_moe"])
 @pytest.mark.parametrize("file_type", ["q8_0", "q4_0", "q4_k_m", "iq4_nl", "iq4_xs"])
 def test_quantising_at_load_is_as_good_and_as_small_as_llama_cpp_s_file(name, file_type, quantised, tiny_folder):

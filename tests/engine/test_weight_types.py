@@ -77,6 +77,7 @@ def file_of(contents, tmp_path_factory):
     return cache(lambda name: gguf_writer.write(tmp_path_factory.mktemp(name) / "model.gguf", *contents(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTISED)
 def test_a_model_of_one_type_is_as_exact_as_in_llama_cpp_and_stays_small(
     name, contents, file_of, tmp_path, monkeypatch
@@ -95,6 +96,7 @@ def test_a_model_of_one_type_is_as_exact_as_in_llama_cpp_and_stays_small(
             assert np.mean(row_errors(all_logits(model, IDS, chunk), exact)) < 1.1 * theirs < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_nvfp4_s_second_scales_count_as_in_llama_cpp(family, tiny_folder, tmp_path):
     (keys, tensors), rng = gguf_writer.contents(tiny_folder(family)), np.random.default_rng(0)
@@ -110,6 +112,7 @@ def test_nvfp4_s_second_scales_count_as_in_llama_cpp(family, tiny_folder, tmp_pa
     assert infer_prof.check(path, prompt_tokens=20).data["status"] == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTISED)
 def test_random_weights_take_a_gguf_s_types(name, file_of):
     real, random = (infer_prof.load(file_of(name), random_weights=is_random) for is_random in (False, True))
@@ -118,6 +121,7 @@ def test_random_weights_take_a_gguf_s_types(name, file_of):
     assert 0.3 < logits.std() < 3 and not np.allclose(logits, real.session().feed(IDS))
 
 
+@pytest.mark.slow
 def test_random_weights_follow_a_mix_and_refuse_what_the_engine_can_t_run(contents, tmp_path):
     keys, tensors = contents("IQ2_XS")
     tensors["blk.1.attn_v.weight"] = contents("Q5_K")[1]["blk.1.attn_v.weight"]
@@ -130,6 +134,7 @@ def test_random_weights_follow_a_mix_and_refuse_what_the_engine_can_t_run(conten
         infer_prof.load(gguf_writer.write(tmp_path / "other.gguf", keys, tensors), random_weights=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in QUANTISED if name != "NVFP4"])
 def test_a_damaged_block_is_named_by_its_layer(name, contents, tmp_path):
     """NVFP4 has no bits that ggml reads as anything but a number."""

@@ -86,6 +86,7 @@ def test_one_new_token_has_no_decode_figures_and_says_why():
     assert "has no decode rate" in page(report)
 
 
+@pytest.mark.slow
 def test_runtimes_take_turns_with_fresh_prompts_in_every_invocation(log):
     for _ in range(2):
         report = bench(scripted("a", log=log), scripted("b", log=log))
@@ -97,6 +98,7 @@ def test_runtimes_take_turns_with_fresh_prompts_in_every_invocation(log):
     assert codes(report) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [{"memory_bytes": 1 << 50}, {"address": "127.0.0.1:1"}])
 def test_runtimes_that_cannot_be_loaded_together_run_one_after_the_other(log, script):
     report = bench(scripted("a", log=log, **script), scripted("b", log=log, **script))
@@ -105,6 +107,7 @@ def test_runtimes_that_cannot_be_loaded_together_run_one_after_the_other(log, sc
     assert codes(report) == {"not_alternated"}
 
 
+@pytest.mark.slow
 def test_an_idle_runtime_and_its_children_use_no_cpu(log):
     bench(scripted("spinner", log=log, spins=True), scripted("b", log=log, watches_others=True), repeat=1)
     used_s = [entry["others_cpu_s"] for entry in requests(log) if entry["label"] == "b"]
@@ -215,6 +218,7 @@ def test_a_script_needs_no_main_guard(tmp_path, log):
     assert output.split() == ["start", "ok"]
 
 
+@pytest.mark.slow
 def test_killing_the_parent_ends_busy_and_idle_workers_and_their_children(tmp_path, log):
     runtimes = "[scripted('a', log=log, spins=True), scripted('b', log=log, spins=True, fault='hang', fault_at=(0,))]"
     with start_script(tmp_path, runtimes) as process:
@@ -235,6 +239,7 @@ def test_comma_lists_sweep_and_ratios_stay_within_a_workload():
     assert "b -p 16 -d 4" in page(report)
 
 
+@pytest.mark.slow
 def test_unlike_settings_are_named_next_to_the_ratio():
     ours = scripted("a", skips_shared_layers=True)
     theirs = scripted("b", weights="q4_0", device="cuda", skips_shared_layers=False, extra_prompt_tokens=1)

@@ -28,6 +28,7 @@ TEMPLATE = """{{ bos_token }}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bos"), [("gemma4", "<bos>"), ("llama", "<|begin_of_text|>")])
 def test_bos_comes_exactly_once(name, bos, tiny_folder, tiny_gguf):
     for model in (infer_prof.load(tiny_folder(name)), infer_prof.load(tiny_gguf(name))):
@@ -90,6 +91,7 @@ def test_a_model_without_a_template_says_so(tiny_llama, tmp_path):
         infer_prof.load(folder).chat("Hello")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -109,6 +111,7 @@ def test_a_failing_template_is_one_message(template, message):
         render_chat(template, CONVERSATION, {})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces both limits")
 @pytest.mark.parametrize(
     ("template", "message"),

@@ -26,6 +26,7 @@ def error_from_transformers(name, model):
     return error(all_logits(infer_prof.load(model, threads=1), tiny.prompt(150, name), 16), expected(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families(name, tiny_gguf):
     """With llama.cpp, so that the engine and the tests' writer share no misreading. It also rounds queries to f16."""
@@ -136,6 +137,7 @@ def as_qwen3_vl(keys, _):
     keys |= {"general.architecture": "qwen3vl", "qwen3vl.rope.dimension_sections": [24, 20, 20, 0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [

@@ -270,6 +270,7 @@ def test_a_gguf_is_refused_from_its_header(fault, hub, tiny_gemma4, tmp_path, mo
     assert hub.starts and not hub.downloads
 
 
+@pytest.mark.slow
 def test_random_weights_need_only_a_gguf_s_header(hub, tiny_llama, tmp_path):
     path = gguf_writer.write(tmp_path / "m.gguf", *gguf_writer.contents(tiny_llama), "TQ2_0")
     hub.repos["acme/gguf"] = {"m-TQ2_0.gguf": path.read_bytes()}

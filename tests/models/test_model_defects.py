@@ -64,6 +64,7 @@ def test_weights_whose_second_half_is_zeros(is_gguf, folder, tiny_llama_gguf):
         infer_prof.load(path)
 
 
+@pytest.mark.slow
 def test_kv_advises_nothing_where_the_model_only_guesses(tiny_llama, tmp_path):
     report = infer_prof.kv(
         tiny_llama, kv="quant", tasks="perplexity:length=128", samples=2, max_loss=1000, journal=tmp_path / "j"
@@ -83,6 +84,7 @@ def test_every_runtime_fills_the_context_to_its_last_position(runtime, folder, p
     assert "needs 33 tokens, but the model's context holds 32" in past["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gemma4"])
 def test_a_gguf_with_q_k_and_v_in_one_tensor(name, tiny_folder, tiny_gguf, tmp_path):
     keys, tensors = gguf_writer.contents(tiny_folder(name))
@@ -140,6 +142,7 @@ def test_ollama_s_second_layout_and_its_lists(store, tiny_llama_gguf, tiny_gemma
         infer_prof.load("ollama:apple")
 
 
+@pytest.mark.slow
 def test_llama_cpp_is_not_advised_for_a_file_that_it_cannot_load(store, tiny_llama, tmp_path, probes):
     keys, tensors = gguf_writer.contents(tiny_llama)
     path = gguf_writer.write(tmp_path / "m.gguf", keys, tensors | {"v.patch_embd.weight": np.ones((4, 32), "float32")})

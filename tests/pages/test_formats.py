@@ -48,6 +48,7 @@ def test_a_saved_report_gives_the_same_files_without_the_engine(report, saved, t
         assert (tmp_path / f"again{ending}").read_bytes() == saved(report, ending).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", ["ok", "failed", "interrupted"])
 def test_report_prints_the_page_and_succeeds_whatever_the_saved_status(status, saved, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")

@@ -113,6 +113,7 @@ def test_tables_sort_by_value_across_units_and_keep_their_total(page, report):
         assert table.locator("tr").last.inner_text().startswith("total")
 
 
+@pytest.mark.slow
 def test_the_theme_follows_the_system_until_it_is_switched(page):
     def reds():
         page.wait_for_selector("html[data-drawn]")

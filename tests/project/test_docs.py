@@ -32,6 +32,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*pages.MANUAL, pages.CONTRIBUTING], ids=page_name)
 def test_links_resolve(page):
     parts = [child for token in pages.tokens(page) for child in token.children or ()]

@@ -36,6 +36,7 @@ def extended_python(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_command_is_one_package_and_one_line(extended_python, tiny_llama, tmp_path):
     outputs = [word for ending in ("zip", "html", "md", "csv") for word in ("-o", tmp_path / f"run.{ending}")]
     assert b"Loads" in extended_python("-m", "infer_prof", "startup", tiny_llama, "--repeat", "3", *outputs)
@@ -54,6 +55,7 @@ def test_a_runtime_is_one_file_and_one_line(extended_python, tiny_llama):
     assert data["comparisons"][0]["ratios"]["decode_tok_s"]["value"] > 0
 
 
+@pytest.mark.slow
 def test_a_family_is_one_file(extended_python, tmp_path):
     reference = tiny.build("llama", model_type="ernie4_5", pad_token_id=None)
     folder, ids = tiny.save(reference, tmp_path), random_ids(40)

@@ -8,6 +8,7 @@ import pytest
 INPUTS = {"schemas": 300, "gguf": 40, "blocks": 100, "config": 200, "strings": 1000, "streams": 100, "reports": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INPUTS)
 def test_a_target(name, tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)

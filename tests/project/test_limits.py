@@ -104,6 +104,7 @@ def outcomes(tmp_path_factory):
     return outcomes_in(folder, CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", CASES, ids=lambda command: command.replace(RUN, "")[:70])
 def test_past_a_limit(command, outcomes):
     status, last_line, _ = outcomes[command]

@@ -60,6 +60,7 @@ def programs(request):
     return Path(request.param) / "bin"
 
 
+@pytest.mark.slow
 def test_the_readme_s_examples_run(programs, tmp_path, tiny_gemma4, tiny_llama, tiny_llama_gguf):
     shutil.copytree(tiny_gemma4, tmp_path / "gemma")
     shutil.copytree(tiny_llama, tmp_path / "model")
@@ -73,6 +74,7 @@ def test_the_readme_s_examples_run(programs, tmp_path, tiny_gemma4, tiny_llama, 
     assert done.stdout.count("It has ended.") == len(lines) and "failed" not in done.stdout.split(), done.stdout
 
 
+@pytest.mark.slow
 def test_every_kind_of_tokenizer_gives_what_it_gives_in_the_other_tests(
     programs, tiny_gemma4, tiny_llama, tiny_gemma4_gguf, tiny_llama_gguf, smollm2, smollm2_gguf
 ):

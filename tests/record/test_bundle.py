@@ -33,6 +33,7 @@ def figures(value, where="summary"):
             yield place, value, key
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_that_of_the_types():
     """To renew it, see "JSON Schema" in docs/report-format.md."""
     jsonschema.Draft202012Validator.check_schema(PUBLISHED)
@@ -56,6 +57,7 @@ def test_the_saved_bundle_opens_and_verifies():
     assert Report.load(SAVED / "profile.zip").data == Report.load(SAVED / "profile.json").data
 
 
+@pytest.mark.slow
 def test_a_fresh_report_fits_the_schema_and_verifies(tiny_gemma4, tmp_path, probes):
     flags = ["-p", 8, "-n", 3, "--repeat", 2, "-o", tmp_path / "run.zip"]
     assert command("profile", tiny_gemma4, *flags)[0] == 0
@@ -69,6 +71,7 @@ def test_failed_runs_and_long_generations_verify(tmp_path, probes):
     assert places(tmp_path / "run.zip") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_edited_figure_is_listed_although_the_hashes_were_redone(kind, tmp_path):
     folder, edited = unpacked(tmp_path, kind), []
@@ -98,6 +101,7 @@ def halve_span(data):
     data["runs"][0]["phases"]["decode"]["spans"][0]["samples"][0] /= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change", "place"),
     [

@@ -32,6 +32,7 @@ def zipped(path, members, method=zipfile.ZIP_DEFLATED):
             archive.writestr(name, content)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_oversized_input_is_refused(tmp_path):
     (tmp_path / "sparse.json").touch()

@@ -17,6 +17,7 @@ def _installed():
     require("llama_cpp")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gemma4"])
 def test_a_batch_at_depth_and_in_chunks_gives_transformers_greedy_tokens(name, tiny_gguf):
     rng = random.Random(1)

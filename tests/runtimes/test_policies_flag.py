@@ -105,6 +105,7 @@ def test_profile_times_compression_as_kv_cache(tiny_llama, tmp_path):
     assert "cache" not in {finding["code"] for finding in report.findings}
 
 
+@pytest.mark.slow
 def test_gemma_runs_the_engine_under_the_policy(tiny_gemma4, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", free_address())
     status, shown, _ = command("gemma", tiny_gemma4, "-p", 80, "-n", 2, "--repeat", 1, "--kv", "quant", "--json")

@@ -124,6 +124,7 @@ def test_the_command_gives_every_format_and_a_bundle_that_verifies(tiny_gemma4, 
     assert "Needle by length and depth" in (tmp_path / "run.html").read_text()
 
 
+@pytest.mark.slow
 def test_torch_gives_the_same_figures(tiny_llama):
     settings = SMALL | {"kv": ["snapkv:keep=0.5,window=8", "quant:bits=8"], "samples": 2}
     ours, theirs = (infer_prof.kv(tiny_llama, runtime=name, **settings) for name in ("native", "torch:dtype=f32"))
@@ -132,6 +133,7 @@ def test_torch_gives_the_same_figures(tiny_llama):
     assert "unpack" in prose(theirs)
 
 
+@pytest.mark.slow
 def test_the_defaults_fit_a_short_context_without_a_chat_template(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "short")
     for name, change in (("config", {"max_position_embeddings": 160}), ("tokenizer_config", {"chat_template": None})):

@@ -30,6 +30,7 @@ def codes(sample):
     return re.findall(r"The code for ([a-z-]+) is ([\da-f-]+)\.", decode(sample.context))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["llama", "gemma", "spaced"])
 @pytest.mark.parametrize("text", GENERATED)
 def test_a_context_has_exactly_its_length_and_holds_answers_that_the_question_does_not(text, style):

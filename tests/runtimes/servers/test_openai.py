@@ -131,6 +131,7 @@ def bench(server, options="", **settings):
     return infer_prof.bench(runtimes=server.runtime + options, **work | settings)
 
 
+@pytest.mark.slow
 def test_only_the_tokens_between_the_two_instants_count(server, probes):
     def counted(piece, count, finish=None):
         return event(choices=[{"text": piece, "finish_reason": finish}], usage={"completion_tokens": count})
@@ -145,6 +146,7 @@ def test_only_the_tokens_between_the_two_instants_count(server, probes):
     assert run["metrics"]["prefill_tok_s"] is None
 
 
+@pytest.mark.slow
 def test_a_rate_that_cannot_be_known_is_null_and_the_page_says_why(server, probes):
     server.timed = lambda body: (200, [text("a b c"), 0.05, text("d e f", "length"), usage(body), DONE])
     report = bench(server, new_tokens=6)
@@ -152,6 +154,7 @@ def test_a_rate_that_cannot_be_known_is_null_and_the_page_says_why(server, probe
     assert "has no decode rate. The server counts more tokens than it sent chunks" in prose(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heartbeat", [text(""), text(" "), delta(), event(choices=[]), b"event: ping\ndata: 1\n\n"])
 def test_a_heartbeat_is_no_first_token(server, heartbeat):
     server.timed = lambda body: (200, [heartbeat, 0.1, *sound(body)[1]])
@@ -279,6 +282,7 @@ def test_a_local_model_gives_ids_with_one_bos(server, tiny_gemma4):
     assert prompt[1] != 2
 
 
+@pytest.mark.slow
 def test_the_key_is_sent_but_never_reported(server, monkeypatch, tmp_path, probes):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     answers = iter([(401, {"error": {"message": f"Incorrect API key: {KEY}"}})])

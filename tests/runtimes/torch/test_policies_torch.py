@@ -63,6 +63,7 @@ def test_it_holds_packed_quants_and_frees_the_rest(llama, text, head_bytes):
     assert cache.kv_bytes == storage_bytes(cache._store)
 
 
+@pytest.mark.slow
 def test_gemma_counts_each_owner_once_and_a_window_for_sliding_layers(tiny_gemma4):
     with opened(TORCH, tiny_gemma4) as backend:
         cache = compressed(backend, CONTEXT, "window:keep=0.25")
@@ -83,6 +84,7 @@ def test_a_peak_on_the_cpu_sees_memory_that_is_given_back(llama):
     assert watch_rise(torch.device("cpu"))() < 4 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "tolerance"), [("attn=eager", F32_TOLERANCE), ("dtype=bf16", BF16_TOLERANCE)])
 def test_other_kernels_and_types(llama, tiny_llama, option, tolerance):
     with opened(f"{TORCH},{option}", tiny_llama) as backend:
@@ -106,6 +108,7 @@ def test_a_family_that_the_engine_lacks_keeps_true_positions(tmp_path):
     np.testing.assert_array_equal(small.entries(0).keys[:, -5:], plain.entries(0).keys[:, -5:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "words"),
     [

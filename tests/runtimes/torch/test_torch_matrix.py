@@ -50,6 +50,7 @@ def test_bad_input(make, words):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "words"),
     [
@@ -125,6 +126,7 @@ def test_a_cache_that_generation_settings_ask_for_has_room_after_a_depth(tiny_ll
         assert (driver.run().new_tokens, driver.facts.settings["cache"]) == (4, "static")
 
 
+@pytest.mark.slow
 def test_without_a_cache_every_step_runs_the_whole_sequence(tiny_llama):
     require("torch")
     with driven(Scenario("s", device="cpu", use_cache=False), tiny_llama, p=8, n=3) as driver:

@@ -45,6 +45,7 @@ def test_a_batch_at_depth_gives_the_greedy_tokens(name, instrumented, tiny_folde
         )
 
 
+@pytest.mark.slow
 def test_the_checkpoints_sampling_and_stop_tokens_are_ignored(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     settings = {"do_sample": True, "temperature": 9.0, "repetition_penalty": 9.0, "eos_token_id": list(range(512))}
@@ -89,6 +90,7 @@ def test_named_components_cover_a_decode_step(name, changes, tmp_path):
         assert runtimes.decode_coverage(driver.run(instrumented=True)) >= 0.9
 
 
+@pytest.mark.slow
 def test_a_planted_delay_is_found_in_its_layer_and_component(tiny_gemma4):
     def slow_down(model):
         down = model.model.layers[4].mlp.down_proj
@@ -138,6 +140,7 @@ def test_families_that_the_engine_lacks_run_from_a_config_alone(config, expected
     assert components(sample.laps[1], 1) == expected
 
 
+@pytest.mark.slow
 def test_random_weights_follow_the_seed_and_fill_large_matrices(tmp_path, torch):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"] | {"vocab_size": 10_000}))
     heads = []
@@ -164,6 +167,7 @@ def test_the_sdpa_kernel_in_use_is_recorded(tiny_gemma4, torch):
         assert {event.name for event in trace.events() if event.name.startswith("aten::_scaled_dot")} == {op}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "weights", "expected"),
     [("", None, "bfloat16"), ("", "f16", "float16"), (",dtype=f32", "q8_0", "float32")],
@@ -213,6 +217,7 @@ def test_a_missing_library_names_the_extra(tiny_llama, monkeypatch):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's resident sizes")
 def test_loading_makes_the_weights_resident(smollm2):
     weights = (smollm2 / "model.safetensors").resolve()
@@ -246,6 +251,7 @@ def test_compiled_gemma4_gives_the_greedy_tokens_in_a_sweep(tiny_gemma4):
         assert not driver.runtime.has_laps
 
 
+@pytest.mark.slow
 def test_it_keeps_its_own_threads_unless_some_are_given(tiny_llama, torch):
     own = torch.get_num_threads()
     for is_given, used in [(False, own), (True, own + 1)]:

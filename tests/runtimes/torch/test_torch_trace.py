@@ -20,6 +20,7 @@ def with_a_gpu(events, kernel_us):
     return events + added
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel_us", [2, 100_000], ids=["the GPU waits", "the host runs ahead"])
 def test_a_component_has_its_kernels_time_and_the_rest_is_idle(kernel_us, tiny_llama, monkeypatch):
     require("torch")

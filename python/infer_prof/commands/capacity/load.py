@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -122,9 +123,11 @@ class Load:
 
 def _allow_many_connections() -> None:
     """A shell's limit on open files is often 256 or 1,024."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
+    if sys.platform == "win32":
+        return
+    import resource
 
+    with suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (wanted := 10_000 if hard < 0 else min(hard, 10_000)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

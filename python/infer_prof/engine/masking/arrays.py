@@ -14,7 +14,7 @@ _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 
 def integers(name: str, values: Any) -> Ints:
     """Contiguous int64."""
-    return np.require(integer_array(name, values), np.int64, "CAE")
+    return np.require(integer_array(name, values), np.int64, ["C", "A", "E"])
 
 
 def per_row(name: str, values: Any, rows: int | None = None) -> Ints:

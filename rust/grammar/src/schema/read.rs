@@ -211,7 +211,11 @@ impl<'a> Reader<'a> {
                 let (least, most) = if keyword.starts_with("min") { (count, u32::MAX) } else { (0, count) };
                 Rule::Count { of, least, most }
             }
-            "exclusiveMinimum" | "exclusiveMaximum" if value.json.flag().is_some() => return Ok(Vec::new()),
+            "exclusiveMinimum" | "exclusiveMaximum" if value.json.flag().is_some() => {
+                let (why, remedy) =
+                    ("it is a flag, as in draft 4", "Give the bound itself, or name that draft in $schema");
+                return if self.drafts.0 <= 4 { Ok(Vec::new()) } else { Err(self.rules.refusal(origin, why, remedy)) };
+            }
             "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => {
                 let is_upper = keyword.ends_with("aximum");
                 let (at, is_own) = (self.expect(&value, "a number", Json::number)?, keyword.starts_with("exclusive"));

@@ -86,8 +86,8 @@ def serve(address: str, threads: str, folder: str) -> None:
 
     async def work() -> None:
         # Dask would pause a worker that is near its share of the memory, and a model can't be spilled.
-        own = _LOOPBACK | {"security": pickle.loads(Path(folder, _KEY_FILE).read_bytes()), "memory_limit": 0}
-        async with distributed.Worker(address, nthreads=int(threads), **own) as worker:
+        own = _LOOPBACK | {"security": pickle.loads(Path(folder, _KEY_FILE).read_bytes())}
+        async with distributed.Worker(address, nthreads=int(threads), memory_limit=0, **own) as worker:
             await worker.finished()
         watcher.join()
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from infer_prof import Report
-from infer_prof.pages import notebook
+from infer_prof.pages import html_file, notebook
 from infer_prof.pages.text import duration
 from support import browser as browsers
 from support import material
@@ -156,7 +156,7 @@ def test_foreign_text_stays_text(drawn, report):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["machine", "check", "diff", "verify"])
+@pytest.mark.parametrize("kind", ["machine", "check", "diff", "verify", "capacity"])
 def test_reports_without_runs_have_a_page(kind, drawn):
     report = next(report for report in map(Report.load, material.SAVED) if report.kind == kind)
     with drawn(report) as page:
@@ -167,8 +167,10 @@ def test_reports_without_runs_have_a_page(kind, drawn):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", material.SAVED, ids=lambda path: path.stem)
-def test_no_column_is_clipped_at_1200_pixels(path, drawn):
-    with drawn(Report.load(path)) as page:
+def test_no_column_is_clipped_at_1200_pixels(path, browser, tmp_path):
+    # Without the charts, whose script takes seconds to load.
+    (tmp_path / "run.html").write_text(html_file.render(Report.load(path)._page()), encoding="utf-8")
+    with browsers.opened(browser, tmp_path / "run.html") as page:
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"] == 1200
         hidden_px = page.locator(".scroll").evaluate_all("all => all.map(each => each.scrollWidth - each.clientWidth)")
         assert not any(hidden_px)

@@ -21,6 +21,7 @@ from support.masks import END, PERSON, byte_tokenizer, spells, walks
 from support.schemas import random_document
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
+DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
 # JSON's own characters are where a regex goes wrong, so walks take them more often.
 BIAS = np.array([2.5 * (chr(byte) in '"\\,:[]{}.-0') + 2.0 * (byte < 128) for byte in range(END + 1)])
 
@@ -133,6 +134,7 @@ def nested_refs(depth, inner=record):
             {"b": 1},
         ),
         ({"$schema": DRAFT_4, "type": "integer", "minimum": 0, "exclusiveMinimum": True}, 1),
+        ({"$schema": DRAFT_2019, "additionalProperties": {}, "unevaluatedProperties": {"const": 1}}, {"a": 1}),
         ({"$schema": DRAFT_4, "type": "integer", "minimum": 0, "maximum": 2, "exclusiveMaximum": 9}, 1),
         ({"$schema": DRAFT_4.replace("4", "3"), "properties": {"a": {"type": "any", "required": True}}}, {"a": 1}),
         ({"$schema": "http://json-schema.org/schema#", "$ref": "#x", "$defs": {"a": {"$anchor": "x", "const": 1}}}, 1),

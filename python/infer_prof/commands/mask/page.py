@@ -126,7 +126,7 @@ def _generation(generation: MaskGeneration, budget: int) -> Iterator[Block]:
         ),
         *(label("name", "", lambda row: RULES.get(row["name"], row["name"])), Column("outputs", "outputs")),
         *(Column("complete", "complete", rounded), Column("valid", "valid", rounded)),
-        *(Column("mean_tokens", "tokens", number), Column("budget_overrides", "budget chose", number)),
+        *(Column("mean_tokens", "tokens", number), Column("budget_overrides", "forced", number)),
         Column("step_s", "step", duration),
         *(Column("mask_s", "mask", duration), Column("mask_share", "share", partial(percent, decimals=2))),
     )

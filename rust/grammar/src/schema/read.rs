@@ -167,10 +167,13 @@ impl<'a> Reader<'a> {
             if (has_ref && keyword != "$ref" && self.drafts.1 <= 7) || (last == 3 && self.drafts.0 > 3) {
                 continue;
             }
+            // In draft 2019-09, Python's jsonschema does not count what such a schema checks as evaluated.
+            let is_disputed = keyword == "format"
+                || (keyword == "additionalProperties" && self.drafts.0 == 2019 && value.flag().is_none());
             let (origin, value) = (Origin { site: at.site, keyword }, self.under(at, keyword, value));
             for rule in self.keyword(id, at, origin, value)? {
                 let rule = self.rules.add(rule, origin);
-                let is_sure = first <= self.drafts.0 && self.drafts.1 <= last && keyword != "format";
+                let is_sure = first <= self.drafts.0 && self.drafts.1 <= last && !is_disputed;
                 all.push(if is_sure { rule } else { self.rules.add(Rule::Doubtful(rule), origin) });
             }
         }

@@ -138,9 +138,13 @@ def labelled(specs: list[RuntimeSpec]) -> list[RuntimeSpec]:
     return result
 
 
+def with_fresh_prefix(seed: int, text: str) -> str:
+    return f"{prompts.random_words(seed, FRESH_PREFIX_WORDS)}\n{text}"
+
+
 def fresh_request(workload: Workload, text: str | None, needs_prefix: bool, instrumented: bool = False) -> Request:
     """Its seed is from the system, not from --seed: a server remembers prompts from one invocation to the next."""
     seed = secrets.randbits(63)
     if text is not None and needs_prefix:
-        text = f"{prompts.random_words(seed, FRESH_PREFIX_WORDS)}\n{text}"
+        text = with_fresh_prefix(seed, text)
     return Request(workload, seed, text, instrumented)

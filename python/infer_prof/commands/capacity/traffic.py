@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from infer_prof import files
 from infer_prof.errors import InferProfError
-from infer_prof.measure.plan import FRESH_PREFIX_WORDS
-from infer_prof.runtimes.prompts import random_words
+from infer_prof.measure.plan import with_fresh_prefix
 from infer_prof.runtimes.servers.server import ServerRuntime
 
 _MAX_FILE_BYTES = 64 << 20
@@ -46,7 +45,7 @@ class Traffic:
         def question(_: int) -> Question:
             fresh = secrets.randbits(64)
             if self.texts:
-                prompt = f"{random_words(fresh, FRESH_PREFIX_WORDS)}\n{next(texts)}"
+                prompt = with_fresh_prefix(fresh, next(texts))
             elif (tokens := rng.randint(*self.prompt_tokens)) >= runtime.added_tokens + 2 * _CUE_TOKENS:
                 prompt = runtime.words(fresh, tokens - _CUE_TOKENS) + _CUE
             else:

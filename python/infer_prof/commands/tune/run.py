@@ -32,6 +32,8 @@ _LEAST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 2, 3, 10
 _HOPELESS, _CLOSE = 1.5, 1.1
 # A second request costs nothing to speak of if it takes less than this of all the time.
 _QUICK_SHARE = 0.02
+# A gain this large that is not yet sure gets more rounds, even when the time is out.
+_LARGE_GAIN = 1.5
 # The search ends after so many fresh trials without this gain, or when it keeps proposing known ones.
 _PATIENCE, _LEAST_GAIN, _MOST_REPEATS = 3, 1.02, 30
 _LOSS_TOKENS, _LOSS_CHARACTERS = 256, 4096
@@ -222,7 +224,7 @@ class _Search:
         if speedup["low"] ** 2 > speedup["value"] > 1:
             return True
         is_out_of_time = self._left_s() < found["start_s"][-1] + found["best_s"][-1]
-        is_worth_more = speedup["value"] > _HOPELESS and not section.is_gain(speedup)
+        is_worth_more = speedup["value"] > _LARGE_GAIN and not section.is_gain(speedup)
         return len(found["best_s"]) >= _USUAL_ROUNDS and is_out_of_time and not is_worth_more
 
     def result(self) -> Tuning:

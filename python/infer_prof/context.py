@@ -1,5 +1,6 @@
 """The one rule for what fits in a model's context."""
 
+from infer_prof import defaults
 from infer_prof.errors import InferProfError
 
 
@@ -10,6 +11,11 @@ class ContextError(InferProfError):
 def positions(fed_tokens: int, new_tokens: int) -> int:
     """The last new token is picked and never fed, so it takes no position."""
     return fed_tokens + max(new_tokens - 1, 0)
+
+
+def default_prompt_tokens(limit: int | None, depth: int, new_tokens: int) -> int:
+    """Fewer than usual if the context holds no more."""
+    return max(min(defaults.PROMPT_TOKENS, (limit or defaults.MAX_TOKENS) - positions(depth, new_tokens)), 1)
 
 
 def require_context(

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, cause_of
 
 MAX_TEXT_BYTES = 256 << 20
 MODEL_FILES = re.compile(
@@ -45,7 +45,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
                         f"{path} is larger than {max_bytes >> 20} MiB. Check that it is the file meant."
                     )
     except (OSError, ValueError) as error:
-        raise InferProfError(f"Can't read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+        raise InferProfError(f"Can't read {path}: {cause_of(error)}. Check the path.") from None
     return decode_text(raw, path)
 
 

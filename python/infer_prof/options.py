@@ -56,6 +56,11 @@ def percentage(name: str, value: object, most: float = 1e6) -> float:
     return _real(value)
 
 
+def is_unicode(text: str) -> bool:
+    """Python makes halves of surrogate pairs of the bytes in an argument that are not UTF-8."""
+    return not re.search("[\ud800-\udfff]", text)
+
+
 def weight_type(_: str, value: object) -> str:
     if (name := str(value).lower()) not in defaults.WEIGHT_TYPES:
         raise unknown("weight type", name, defaults.WEIGHT_TYPES)
@@ -75,19 +80,19 @@ def listed(value: object) -> list[Any]:
     return [] if value is None else [value]
 
 
-def split(text: str) -> tuple[str, dict[str, str]]:
-    """`"ollama:model=gemma4:e2b"` gives `("ollama", {"model": "gemma4:e2b"})`."""
+def split(text: str, more: Iterable[tuple[str, str]] = ()) -> tuple[str, dict[str, str]]:
+    """`"ollama:model=gemma4:e2b"` gives `("ollama", {"model": "gemma4:e2b"})`. `more` are further keys and values."""
     name, _, rest = (part.strip() for part in text.partition(":"))
-    values: dict[str, str] = {}
+    written, values = dict[str, str](), dict(more)
     for item in _SEPARATOR.split(rest) if rest else []:
         key, _, value = (part.strip() for part in item.partition("="))
         if not key or not value:
             raise InferProfError(f"The options of {name} must be written {name}:key=value,key=value, not {item!r}.")
         key = key.replace("-", "_")
-        if key in values:
+        if key in written or key in values:
             raise InferProfError(f"The option {key} of {name} is given twice. Give it once.")
-        values[key] = value
-    return name, values
+        written[key] = value
+    return name, written | values
 
 
 def join(name: str, values: dict[str, str]) -> str:

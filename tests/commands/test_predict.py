@@ -8,6 +8,7 @@ import pytest
 from infer_prof import InferProfError, Report
 from infer_prof.prediction import calibration, devices, prices
 from infer_prof.prediction.calibration import Price
+from infer_prof.prediction.work import SMALL
 from support import pages, probes, tiny
 from support.bundles import places
 from support.command import command
@@ -41,7 +42,7 @@ def round_prices(monkeypatch):
     """A nanosecond a byte and a picosecond a FLOP for products, and nothing for the rest."""
 
     def priced(_, groups, *__):
-        return {group: Price(*((1e-9, 1e-12) if group[0].isupper() else (0, 0)), 0, 1) for group in ["small", *groups]}
+        return {group: Price(*((1e-9, 1e-12) if group.dtype else (0, 0)), 0, 1) for group in [SMALL, *groups]}
 
     monkeypatch.setattr(calibration.Calibration, "prices", priced)
 
@@ -204,7 +205,9 @@ def test_a_real_calibration_is_kept_and_checked(runtime, tiny_gguf, monkeypatch)
     require("llama_cpp")
     steps, asked = [], {"prompt_tokens": 16, "new_tokens": 4, "threads": 1}
     found = one(tiny_gguf("qwen3_5_moe"), runtime, check=True, progress=steps.append, **asked)
-    assert {"small", "F32", "F32 experts"} <= {step.rpartition(": ")[2] for step in steps if "Calibrating" in step}
+    assert {"small", "F32 matrices", "F32 experts"} <= {
+        step.rpartition(": ")[2] for step in steps if "Calibrating" in step
+    }
     parts = {each["component"]: each["seconds"]["value"] for each in found["phases"]["prefill"]["components"]}
     assert {"linear_attn", "conv", "attention", "moe_router"} <= parts.keys() and min(parts.values()) > 0
     assert len(found["measured"]["decode_tok_s"]) == 3 and found["measured"]["peak_memory_bytes"]

@@ -8,7 +8,8 @@ import infer_prof
 import numpy as np
 import pytest
 from infer_prof import InferProfError, ModelError
-from infer_prof.models import folder_tokenizer, resolve
+from infer_prof.models import resolve
+from infer_prof.models.text import folder_tokenizer
 from support import llama_cpp_oracle
 from support.command import command
 from support.folders import change_json

@@ -6,7 +6,7 @@ from functools import cache
 import tokenizers
 from infer_prof.commands.kv import tasks
 from infer_prof.models import Tokenizer
-from infer_prof.models.tokenizer import Backend
+from infer_prof.models.text.tokenizer import Backend
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from support import tiny_tokenizers

@@ -43,17 +43,12 @@ def add(data: ReportData) -> None:
 
 def most_threads(data: ReportData) -> int:
     """The default, which leaves out cores that would slow a step. If the report lacks it, all that can be kept busy."""
-    machine, cpus = data["machine"], data["machine"]["usable_cpus"]
-    cores = max(1, int(min(machine["cores"] or cpus, cpus, machine["cpu_quota"] or cpus)))
-    return int(data["settings"].get("default_threads", cores))
+    cpus = floors.cpus_of(data["machine"])
+    return int(data["settings"].get("default_threads", max(1, min(data["machine"]["cores"] or cpus, cpus))))
 
 
 def _speedup(finding: Finding) -> float:
     return finding["prediction"]["speedup"] if finding["prediction"] else 1.0
-
-
-def _forecast(before_s: float, after_s: float, *, is_limit: bool = False) -> Forecast:
-    return {"before_s": before_s, "after_s": after_s, "speedup": before_s / after_s, "is_limit": is_limit}
 
 
 def _worded(name: str, forecast: Forecast) -> str:
@@ -77,21 +72,13 @@ class _Subject:
         self, code: str, advice: str, after_s: dict[str, float], command: str, loss: str | None = None, cost: str = ""
     ) -> Finding:
         ranked = sorted(
-            ((name, _forecast(self._phases[name]["seconds"], seconds)) for name, seconds in after_s.items()),
+            ((name, forecasts.of(self._phases[name]["seconds"], seconds)) for name, seconds in after_s.items()),
             key=lambda item: -item[1]["speedup"],
         )
         name, best = ranked[0]
-        return {
-            "code": code,
-            "run": self._index,
-            "phase": name,
-            "message": f"{advice} Predicted: {', and '.join(_worded(*item) for item in ranked)}. {cost}".rstrip(),
-            "at_stake_s": best["before_s"] - best["after_s"],
-            "prediction": best,
-            "side_effect": ranked[1][1] if len(ranked) > 1 else None,
-            "loss": loss,
-            "command": command,
-        }
+        message = f"{advice} Predicted: {', and '.join(_worded(*item) for item in ranked)}. {cost}".rstrip()
+        found = forecasts.finding(code, self._index, name, message, command, best, loss)
+        return found | {"side_effect": ranked[1][1] if len(ranked) > 1 else None}
 
     def _loss_of_weights(self, file_type: str) -> tuple[str, str]:
         command = retest.of_model("check", self._data, self._run, "--weights", file_type)
@@ -214,7 +201,7 @@ class _Subject:
         test = f"See if {rival} gets closer:" if rival else "See if that holds over more repeats:"
         for name, phase in self._phases.items():
             rows, floor_s = breakdown.by_component(phase, self._run["fused"]), phase["floor_s"]
-            limit = _forecast(phase["seconds"], min(floor_s, phase["seconds"]), is_limit=True) if floor_s else None
+            limit = forecasts.of(phase["seconds"], min(floor_s, phase["seconds"]), is_limit=True) if floor_s else None
             if limit:
                 bound = breakdown.BOUNDS[breakdown.totals(phase["spans"], phase)["bound"]]
                 excess_s = {row["component"]: row["seconds"] - (row["floor_s"] or 0) for row in rows}
@@ -226,17 +213,7 @@ class _Subject:
             else:
                 times_s = {row["component"]: row["seconds"] for row in rows}
                 message = f"{name.capitalize()} has no floor here, and so no prediction. Slowest: {_largest(times_s)}."
-            yield {
-                "code": "bound",
-                "run": self._index,
-                "phase": name,
-                "message": f"{message} {test}",
-                "at_stake_s": limit["before_s"] - limit["after_s"] if limit else None,
-                "prediction": limit,
-                "side_effect": None,
-                "loss": None,
-                "command": command,
-            }
+            yield forecasts.finding("bound", self._index, name, f"{message} {test}", command, limit)
 
     def _rival(self) -> str | None:
         """Another runtime that can run the same weights."""

@@ -19,6 +19,20 @@ def ceilings_for(machine: Machine, run: Run) -> Ceilings | None:
     return ceilings_at(machine, threads_of(run)) if run["settings"].get("device") == "cpu" else None
 
 
+def memory_bytes_s(ceilings: Ceilings) -> float:
+    return max(ceilings["read"][-1]["samples"])
+
+
+def peaks(ceilings: Ceilings) -> dict[str, float]:
+    """Number format -> operations a second."""
+    return {kind: max(samples) for kind, samples in ceilings["peak"].items()}
+
+
+def cpus_of(machine: Machine) -> float:
+    """The CPUs' worth of time that it may use."""
+    return min(machine["usable_cpus"], machine["cpu_quota"] or machine["usable_cpus"])
+
+
 def read_bytes_s(ceilings: Ceilings, working_set_bytes: int) -> float:
     """By the largest probe that is no larger than the working set, or by a larger one if that was faster."""
     sizes = [probe["working_set_bytes"] for probe in ceilings["read"]]
@@ -40,8 +54,7 @@ class Limits:
     def of(cls, ceilings: Ceilings | None, working_set_bytes: int | None) -> "Limits | None":
         if ceilings is None or working_set_bytes is None:
             return None
-        peaks = {kind: max(samples) for kind, samples in ceilings["peak"].items()}
-        return cls(read_bytes_s(ceilings, working_set_bytes), read_bytes_s(ceilings, 0), peaks)
+        return cls(read_bytes_s(ceilings, working_set_bytes), read_bytes_s(ceilings, 0), peaks(ceilings))
 
 
 def set_floor(work: Work, seconds: float, limits: Limits | None) -> None:

@@ -1,10 +1,24 @@
 """Predicts the time of a pass after one change, from the spans and ceilings of a report."""
 
+from typing import cast
+
 from infer_prof.analysis import breakdown, floors
-from infer_prof.record.schema import Ceilings, ModelInfo, Phase, Run, Span
+from infer_prof.record.schema import Ceilings, Finding, Forecast, ModelInfo, Phase, Run, Span
 
 # Integer kernels also apply scales, so they reach less of their peak than float kernels do of theirs.
 _REACH = {"int8": 0.77, "int6": 0.6}
+
+
+def of(before_s: float, after_s: float, *, is_limit: bool = False) -> Forecast:
+    return {"before_s": before_s, "after_s": after_s, "speedup": before_s / after_s, "is_limit": is_limit}
+
+
+def finding(
+    code: str, run: int, phase: str, message: str, command: str, forecast: Forecast | None, loss: str | None = None
+) -> Finding:
+    stake_s = forecast["before_s"] - forecast["after_s"] if forecast else None
+    about = {"code": code, "run": run, "phase": phase, "message": message, "at_stake_s": stake_s}
+    return cast(Finding, about | {"prediction": forecast, "side_effect": None, "loss": loss, "command": command})
 
 
 def _stored_bytes(span: Span) -> int:
@@ -25,7 +39,7 @@ def converted_bytes(run: Run, file_type: str) -> dict[tuple[int | None, str], tu
 def with_weights(run: Run, name: str, file_type: str, ceilings: Ceilings) -> float | None:
     """A product's time scales as its reading plus its arithmetic, at the share of the peak that prefill reached."""
     phases, converted = run["phases"] or {}, converted_bytes(run, file_type)
-    peaks = {kind: max(samples) * _REACH.get(kind, 1.0) for kind, samples in ceilings["peak"].items()}
+    peaks = {kind: peak * _REACH.get(kind, 1.0) for kind, peak in floors.peaks(ceilings).items()}
     if not (converted and phases[name]["floor_s"] and {kind for _, _, kind in converted.values()} <= peaks.keys()):
         return None
     read_bytes_s = floors.read_bytes_s(ceilings, phases[name]["working_set_bytes"] or 0)

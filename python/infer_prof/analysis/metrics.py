@@ -9,6 +9,9 @@ from infer_prof.record.schema import Repeat
 METRICS = ("prefill_tok_s", "decode_tok_s", "output_tok_s", "ttft_s", "tpot_s", "itl_s", "latency_s")
 PHASE_METRICS = {"prefill": "ttft_s", "decode": "tpot_s"}
 """Phase -> the time of one of its passes."""
+TITLES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "itl_s": "ITL", "latency_s": "latency"}
+"""The times, as pages name them."""
+PASSES = {"prefill": "the whole prompt", "decode": "one token"}
 
 
 def samples_of(repeats: Sequence[Repeat], batch: int) -> dict[str, list[float]]:

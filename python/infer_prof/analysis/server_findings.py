@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
-from infer_prof.analysis import retest
+from infer_prof.analysis import forecasts, retest
 from infer_prof.analysis.metrics import PHASE_METRICS
 from infer_prof.pages.text import duration, percent
 from infer_prof.record.predictions import Diagnosis, SpeedPrediction
-from infer_prof.record.schema import Finding, Forecast, ReportData
+from infer_prof.record.schema import Finding, ReportData
 
 
 def of(data: ReportData) -> Iterator[Finding]:
@@ -28,22 +28,8 @@ def _of_phase(data: ReportData, diagnosis: Diagnosis, predicted: SpeedPrediction
     again = retest.line("profile", data, run, [runtime])
 
     def finding(code: str, message: str, after_s: float | None, command: str, loss: str | None = None) -> Finding:
-        forecast = None
-        if after_s:
-            forecast = Forecast(
-                before_s=before_s, after_s=after_s, speedup=before_s / after_s, is_limit=code == "bound"
-            )
-        return {
-            "code": code,
-            "run": diagnosis["run"],
-            "phase": name,
-            "message": message,
-            "at_stake_s": before_s - after_s if after_s else None,
-            "prediction": forecast,
-            "side_effect": None,
-            "loss": loss,
-            "command": command,
-        }
+        forecast = forecasts.of(before_s, after_s, is_limit=code == "bound") if after_s else None
+        return forecasts.finding(code, diagnosis["run"], name, message, command, forecast, loss)
 
     if floor_s and before_s < floor_s:
         cause = "So the server runs on another device, drafts, or has smaller weights than MODEL. Name its device:"
@@ -61,19 +47,11 @@ def _of_phase(data: ReportData, diagnosis: Diagnosis, predicted: SpeedPrediction
         where = retest.where_to_get(smaller["settings"]["model"], True, smaller["weights"])
         message = f"Use {smaller['weights']} weights. {where} Predicted: decode {1 / ratio:.2f}× as fast."
         message += " It changes the output, and this measures how much:"
-        command = retest.of_model(
-            "bench",
-            data,
-            run,
-            "--weights",
-            f"q8_0,{smaller['weights']}",
-            "--quality",
-            model=smaller["settings"]["model"],
-        )
+        flags = "--weights", f"q8_0,{smaller['weights']}", "--quality"
+        command = retest.of_model("bench", data, run, *flags, model=smaller["settings"]["model"])
         yield finding("weights", message, before_s * ratio, command, "coarse rounding")
     if floor_s:
         reach = f"{title}, and reaches {percent(floor_s / before_s, 0)} of peak on {device}."
         message = f"{reach} The native engine shows the components on this machine's CPU:"
-        yield finding(
-            "bound", message, floor_s, retest.of_model("profile", data, run, model=predicted["settings"]["model"])
-        )
+        command = retest.of_model("profile", data, run, model=predicted["settings"]["model"])
+        yield finding("bound", message, floor_s, command)

@@ -3,7 +3,7 @@
 import statistics
 
 from infer_prof.analysis import breakdown, comparison, floors, metrics, stats
-from infer_prof.record.schema import Ceilings, Derived, Machine, Metric, Phase, ReportData, Run, Span
+from infer_prof.record.schema import Ceilings, Machine, Metric, Phase, ReportData, Run
 
 
 def summarise(data: ReportData) -> None:
@@ -14,20 +14,10 @@ def summarise(data: ReportData) -> None:
     data["comparisons"] = comparison.compare(data["runs"], data["settings"].get("load_noise", 0.0))
 
 
-def derived(data: ReportData) -> Derived:
-    """In these types, the optional fields are the derived ones."""
-    phases = [phase for run in data["runs"] for phase in (run["phases"] or {}).values()]
-    yield ("comparisons", "findings"), [data]
-    yield Machine.__optional_keys__, [data["machine"]]
-    yield Run.__optional_keys__ - {"runtime_options", "quality", "converted"}, data["runs"]
-    yield Phase.__optional_keys__, phases
-    yield Span.__optional_keys__, [span for phase in phases for span in phase["spans"]]
-
-
 def _machine(machine: Machine) -> None:
     ceilings = floors.ceilings_at(machine, machine["threads"])
-    peaks = {kind: max(samples) / 1e9 for kind, samples in ceilings["peak"].items()} if ceilings else {}
-    machine["read_gb_s"] = max(ceilings["read"][-1]["samples"]) / 1e9 if ceilings else None
+    peaks = {kind: peak / 1e9 for kind, peak in floors.peaks(ceilings).items()} if ceilings else {}
+    machine["read_gb_s"] = floors.memory_bytes_s(ceilings) / 1e9 if ceilings else None
     machine["cache_gb_s"] = floors.read_bytes_s(ceilings, 0) / 1e9 if ceilings else None
     machine["f32_gflop_s"] = peaks.get("f32")
     machine["peak_gflop_s"] = peaks

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import click
 from click.shell_completion import shell_complete
 
-from infer_prof.cli import parser, signals, streams
+from infer_prof import interrupts
+from infer_prof.cli import parser, streams
 from infer_prof.errors import InferProfError
 from infer_prof.pages.text import printable
 
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with signals.as_ctrl_c():
+        with interrupts.as_ctrl_c():
             return _run(list(sys.argv[1:] if argv is None else argv))
     except InferProfError as error:
         return _refuse(str(error))

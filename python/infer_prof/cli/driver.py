@@ -11,8 +11,8 @@ from typing import Any
 from rich.live import Live
 from rich.text import Text
 
-from infer_prof import files
-from infer_prof.cli import inputs, signals, streams
+from infer_prof import files, interrupts
+from infer_prof.cli import inputs, streams
 from infer_prof.commands import result
 from infer_prof.commands.registry import COMMANDS
 from infer_prof.commands.result import Interrupted, Report
@@ -84,7 +84,7 @@ def execute(name: str, values: dict[str, Any]) -> str:
         inputs.keep(values, path)
     report = _measure(name, values)
     was_saved = report._file is not None
-    with signals.ignored():
+    with interrupts.noted():
         faults = _save(report, outputs, is_json or was_saved)
     try:
         with streams.writing_results():

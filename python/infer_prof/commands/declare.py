@@ -3,9 +3,9 @@
 - `__init__.py`: a dataclass of `flags.Arguments`, given to `command`. It imports no library.
 - `run.py`: `run(arguments, progress)`, which measures and returns the raw record.
 - `page.py`: `page(data)`, which yields the blocks of its page, and perhaps `charts(data)`.
-- `section.py`, if the record has fields of its own: their type `Data`. It may add `summarise(data)` and
-  `derived(data)` for the derived ones, `faults(data, tolerance)` for `verify`, `tracks(data)` for the trace, and
-  `csv_tables(data)` and a bundle's `LAYOUT` for what is too large for one table or file.
+- `section.py`, if the record has fields of its own: their type `Data`. It may add `summarise(data)` for those that
+  are `Derived`, `faults(data, tolerance)` for `verify`, `tracks(data)` for the trace, and `csv_tables(data)` and a
+  bundle's `LAYOUT` for what is too large for one table or file.
 """
 
 import functools

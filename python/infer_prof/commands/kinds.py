@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from infer_prof.analysis import summary
 from infer_prof.commands import registry
@@ -18,19 +18,17 @@ def summarise(data: ReportData) -> None:
         own(data)
 
 
+def _type_of(kind: object) -> Any:
+    return registry.find(kind, "section", "Data", ReportData)
+
+
 def raw(data: ReportData) -> ReportData:
-    """A copy without the derived fields."""
-    data, own = copy.deepcopy(data), registry.find(data["kind"], "section", "derived", lambda _: ())
-    for keys, holders in [*summary.derived(data), *own(data)]:
-        for holder in holders:
-            for key in keys:
-                holder.pop(key, None)
-    return data
+    return cast(ReportData, validation.without_derived(data, _type_of(data["kind"])))
 
 
 def typed(data: Any, name: str) -> ReportData:
     validation.check_schema_number(data, name)
-    return validation.typed(data, registry.find(data.get("kind"), "section", "Data", ReportData), name)
+    return validation.typed(data, _type_of(data.get("kind")), name)
 
 
 def layout(kind: object) -> bundle.Layout:
@@ -48,7 +46,7 @@ def tracks(data: ReportData) -> list[trace_file.Track]:
 
 def json_schema() -> dict[str, Any]:
     """`docs/report.schema.json`."""
-    return validation.json_schema(registry.find(kind, "section", "Data", ReportData) for kind in registry.COMMANDS)
+    return validation.json_schema(map(_type_of, registry.COMMANDS))
 
 
 def load(path: Path) -> ReportData:

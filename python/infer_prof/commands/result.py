@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from infer_prof import files, options
+from infer_prof import files, interrupts, options
 from infer_prof.analysis import breakdown, findings
 from infer_prof.commands import kinds, registry
 from infer_prof.errors import InferProfError
-from infer_prof.measure import interrupts, warnings
+from infer_prof.measure import warnings
 from infer_prof.measure.flags import PathLike
 from infer_prof.pages import html_file, latex_file, markdown_file, notebook, terminal
 from infer_prof.pages.blocks import Page, Table

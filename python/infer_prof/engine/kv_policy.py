@@ -59,7 +59,10 @@ def sweep(text: str) -> list[Policy]:
     """A comma before `key=` starts the next option, and any other comma adds a value: `snapkv:keep=0.5,0.25,pool=7`."""
     if not isinstance(text, str):
         raise InferProfError(f'A KV policy is a str such as "snapkv:keep=0.25", not {type(text).__name__}.')
-    name, given = options.split(text)
+    return sweep_of(*options.split(text))
+
+
+def sweep_of(name: str, given: dict[str, str]) -> list[Policy]:
     if (name := name.lower()) not in _option_types():
         raise options.unknown("KV policy", name, names())
     return [_policy(name, values) for values in options.sweep(name, given)]

@@ -10,6 +10,12 @@ def log_softmax(logits: NDArray[np.floating]) -> NDArray[np.float64]:
     return shifted - float(np.log(np.exp(shifted).sum()))
 
 
+def divergence(ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> float:
+    """KL(theirs ‖ ours) of two rows of logits, in nats."""
+    wanted = log_softmax(theirs)
+    return float(np.exp(wanted) @ (wanted - log_softmax(ours)))
+
+
 def perplexity(logits: NDArray[np.floating], ids: list[int]) -> float:
     """Row n holds the logits after `ids[n]`."""
     return float(np.exp(-np.mean([log_softmax(row)[token] for row, token in zip(logits, ids[1:], strict=False)])))

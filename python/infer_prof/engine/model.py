@@ -109,7 +109,7 @@ class Model:
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids that prompt a reply to one user message, or to a list of `{"role": ..., "content": ...}`."""
-        from infer_prof.models.chat import render_chat
+        from infer_prof.models.text.chat import render_chat
 
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         if not (isinstance(turns, Sequence) and turns and all(isinstance(m, Mapping) and "role" in m for m in turns)):

@@ -74,7 +74,7 @@ def _prompt(_: str, text: object) -> str:
         raise InferProfError(f"The prompt must be text, not {type(text).__name__}. For a length, give prompt_tokens.")
     if not text.strip():
         raise InferProfError("The prompt is empty. Give some text, or a token count with -p.")
-    if any("\ud800" <= char <= "\udfff" for char in text):
+    if not options.is_unicode(text):
         raise InferProfError("The prompt is not valid Unicode. Give it in UTF-8.")
     return text
 

@@ -6,7 +6,7 @@ or slows down treats them alike.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,9 +78,7 @@ class _Worker:
     def stop(self, grace_s: float) -> None:
         local, self._host, self.loaded = self._host, None, None
         if local is not None:
-            # What has been measured stands, however the runtime ends.
-            with suppress(Failure):
-                local.stop(grace_s)
+            local.stop(grace_s)
 
 
 class Harness:
@@ -97,7 +95,7 @@ class Harness:
         self._journal = journal
         self._plan, self._progress, self._is_profiled, self._question = plan, progress, is_profiled, question
         # Our own engine alone has nobody to disturb, and its hub downloads show their progress only from here.
-        is_alone = [spec.runtime_type.name for spec in plan.specs] == ["native"]
+        is_alone = [spec.name for spec in plan.specs] == ["native"]
         self._workers = [
             _Worker(
                 spec,
@@ -185,7 +183,7 @@ class Harness:
         if not self._is_profiled(worker.spec):
             result.missing["phases"] = "Only profile times components."
         elif worker.loaded and not worker.loaded.has_laps:
-            result.missing["phases"] = f"{worker.spec.runtime_type.name} can't be timed by component."
+            result.missing["phases"] = f"{worker.spec.name} can't be timed by component."
 
     def _prepare(self, worker: _Worker, point: int) -> None:
         result = worker.results[point]
@@ -220,7 +218,7 @@ class Harness:
 
     def _request(self, worker: _Worker, result: Result, samples: list[Sample]) -> None:
         last, self._last_worker = self._last_worker, worker
-        if last is not None and last is not worker and (last.in_process or last.spec.runtime_type.is_server):
+        if last is not None and last is not worker and (last.in_process or last.spec.is_server):
             time.sleep(_SETTLE_S)
         plan = self._plan
         request = fresh_request(

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from infer_prof import defaults, host, options
-from infer_prof.context import positions
+from infer_prof.context import default_prompt_tokens
 from infer_prof.engine.model import Model
 from infer_prof.errors import InferProfError
 from infer_prof.measure import flags, loading
@@ -40,7 +40,7 @@ class Plan:
     @property
     def needs_fresh_prefix(self) -> bool:
         """A server would answer the user's text from its cache. All runtimes get it, to keep counts alike."""
-        return self.asked.prompt is not None and any(spec.runtime_type.is_server for spec in self.specs)
+        return self.asked.prompt is not None and any(spec.is_server for spec in self.specs)
 
     def describe(self) -> dict[str, Any]:
         """The report's `settings`."""
@@ -85,8 +85,7 @@ def make(asked: Settings, specs: list[RuntimeSpec]) -> Plan:
     if text is not None:
         length = _most_tokens(text, source, specs)
     else:
-        room = ((info and info["context_length"]) or defaults.MAX_TOKENS) - positions(max(depths), max(new_tokens))
-        length = max(min(defaults.PROMPT_TOKENS, room), 1)
+        length = default_prompt_tokens(info["context_length"] if info else None, max(depths), max(new_tokens))
 
     axes = [options.listed(asked.prompt_tokens) or [length], new_tokens, depths, batches, counts or [setup.threads]]
     if math.prod(map(len, axes)) > _MAX_WORKLOADS:
@@ -106,7 +105,7 @@ def with_loaded(specs: list[RuntimeSpec], model: Model, *, is_cold: bool = False
 
 
 def _has_own_model(spec: RuntimeSpec) -> bool:
-    return spec.runtime_type.is_server or getattr(spec.options, "model", None) is not None
+    return spec.is_server or getattr(spec.options, "model", None) is not None
 
 
 def _source(model: ModelLike | None, specs: list[RuntimeSpec]) -> Source | None:

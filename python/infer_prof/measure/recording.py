@@ -5,11 +5,11 @@ import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, cast
 
 from infer_prof import _core
 from infer_prof.measure import hardware, warnings
-from infer_prof.record.schema import SCHEMA, ReportData
+from infer_prof.record.schema import SCHEMA, ModelInfo, ReportData
 
 _LIBRARIES = ("httpx", "huggingface-hub", "jinja2", "numpy", "psutil", "pydantic", "rich", "scipy", "tokenizers")
 
@@ -37,6 +37,11 @@ def begin(kind: str, settings: dict[str, Any], threads: int) -> Any:
         "runs": [],
         "warnings": [],
     }
+
+
+def served_model(**known: Any) -> ModelInfo:
+    """Of a model whose files were not read."""
+    return cast(ModelInfo, {"name": None, "architecture": None, "random_weights": False, "layers": [], **known})
 
 
 @contextmanager

@@ -74,7 +74,7 @@ class Result:
         facts, is_timed = self.facts, bool(self.repeats and self.instrumented)
         typical = spans.typical(self.instrumented) if is_timed else None
         run: Run = {
-            "runtime": self.spec.runtime_type.name,
+            "runtime": self.spec.name,
             "label": self.spec.label,
             "runtime_options": self.spec.written,
             "status": "ok",
@@ -87,7 +87,7 @@ class Result:
             "load_s": self.load_s,
             "compile_s": facts.compile_s if facts else None,
             "peak_memory_bytes": self.peak_memory_bytes,
-            "lap_s": _core.lap_seconds() if is_timed and self.spec.runtime_type.name == "native" else None,
+            "lap_s": _core.lap_seconds() if is_timed and self.spec.name == "native" else None,
             "warmups": [_repeat(sample) for sample in self.warmups],
             "repeats": [_repeat(sample) for sample in self.repeats],
             "instrumented": [_repeat(sample) for sample in self.instrumented],
@@ -111,7 +111,7 @@ class Result:
             run["missing"].setdefault("phases", run["reason"] or "No instrumented request finished.")
         if not self.is_cold:
             run["missing"]["cold_ttft_s"] = run["reason"] or "The runtime had already served a request."
-        if self.spec.runtime_type.is_server:
+        if self.spec.is_server:
             run["missing"]["peak_memory_bytes"] = "A server's memory can't be seen from outside."
         return run
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
-from infer_prof.measure import ceilings, interrupts, recording, warnings
+from infer_prof import interrupts
+from infer_prof.measure import ceilings, recording, warnings
 from infer_prof.measure.flags import Progress
 from infer_prof.measure.harness import Harness
 from infer_prof.measure.plan import Plan, make
@@ -13,7 +14,7 @@ from infer_prof.measure.results import Result
 from infer_prof.measure.settings import Settings
 from infer_prof.pages.text import counted
 from infer_prof.record import names
-from infer_prof.record.schema import ModelInfo, ReportData, Run
+from infer_prof.record.schema import ReportData, Run
 from infer_prof.runtimes.protocol import RuntimeSpec
 
 
@@ -40,8 +41,7 @@ def _add_runs(data: ReportData, results: list[Result]) -> None:
             warnings.add(data, code, f"{names.title(data['runs'], index)}: {message}", index)
     known = next((result.facts.model for result in results if result.facts and result.facts.model), None)
     if data["model"] is None and known:
-        blank: ModelInfo = {"name": None, "architecture": None, "random_weights": False, "layers": []}
-        data["model"] = cast(ModelInfo, {**blank, **known})
+        data["model"] = recording.served_model(**known)
 
 
 def collect(data: ReportData, harness: Harness, journal: RequestJournal) -> None:

@@ -31,8 +31,7 @@ def of_repeats(data: ReportData, fewest: int) -> None:
 
 def of_threads(data: ReportData, counts: Iterable[int]) -> None:
     """Whether the threads of the runs and of the probes could each have a CPU."""
-    machine = data["machine"]
-    cpus = min(machine["usable_cpus"], machine["cpu_quota"] or machine["usable_cpus"])
+    machine, cpus = data["machine"], floors.cpus_of(data["machine"])
     if (most := max(counts)) > max(cpus, 1):
         message = (
             f"{most} threads share the time of {cpus:g} CPUs, so they wait for each other and can be many times "

@@ -6,6 +6,6 @@ from infer_prof.models.pretrained import TransformersSource
 from infer_prof.models.resolve import resolve
 from infer_prof.models.source import Source, describe
 from infer_prof.models.spec import Spec
-from infer_prof.models.tokenizer import Tokenizer
+from infer_prof.models.text.tokenizer import Tokenizer
 
 __all__ = ["E2B", "GgufSource", "Source", "Spec", "Tokenizer", "TransformersSource", "describe", "resolve"]

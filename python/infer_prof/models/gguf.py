@@ -1,5 +1,6 @@
 """A model in a GGUF file, which holds its config, tokenizer and weights together."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
-from infer_prof.models import gguf_tokenizer
 from infer_prof.models.damage import open_checkpoint, require_all_layers, require_filled
 from infer_prof.models.families import require_family
 from infer_prof.models.families.common import MAX_CONTEXT
@@ -16,7 +16,8 @@ from infer_prof.models.settings import Settings
 from infer_prof.models.source import Source
 from infer_prof.models.spec import Delta, LongRope, Spec
 from infer_prof.models.tensors import pattern_of, unfused, with_gguf_names
-from infer_prof.models.tokenizer import Tokenizer, blaming
+from infer_prof.models.text import gguf_tokenizer
+from infer_prof.models.text.tokenizer import Tokenizer, blaming
 
 ROPE_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = (
     f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
@@ -64,10 +65,9 @@ class GgufSource(Source):
         """llama.cpp refuses a file that has tensors beside the text model's."""
         return any(name.startswith(_TOWERS) for name in self._tensors)
 
-    @property
-    def file_type(self) -> str | None:
+    def stored_type(self, bytes_by_type: Mapping[str, int]) -> str:
         number = self._metadata.get("general.file_type")
-        return _FILE_TYPES.get(number) if isinstance(number, int) else None
+        return (isinstance(number, int) and _FILE_TYPES.get(number)) or super().stored_type(bytes_by_type)
 
     @property
     def architecture(self) -> str:

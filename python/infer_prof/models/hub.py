@@ -6,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub as client  # It loads each of its parts on first use.
 
-from infer_prof.errors import ModelError
+from infer_prof.errors import ModelError, cause_of
 from infer_prof.models.files import Folder, gguf_models
 
 MAIN = "main"
@@ -149,9 +149,8 @@ class HubRepo:
         elif isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError | TimeoutError):
             fault = f"could not be saved in {self._cache().parent}: {error.strerror}. Set HF_HOME to another folder"
         else:
-            cause = str(error).partition("\n")[0] or type(error).__name__
             fault = (
-                f"is not in the hub cache, and the hub can't be reached ({cause}). "
+                f"is not in the hub cache, and the hub can't be reached ({cause_of(error)}). "
                 "Check the connection, or name a folder or a .gguf file on this machine"
             )
         return HubError(f"{self.name} {fault}.")

@@ -10,7 +10,6 @@ import numpy as np
 
 from infer_prof._core import Checkpoint
 from infer_prof.errors import ModelError, UnsupportedModelError
-from infer_prof.models import folder_tokenizer
 from infer_prof.models.builtin import CONFIGS
 from infer_prof.models.damage import open_checkpoint, require_all_layers, require_filled
 from infer_prof.models.families import require_family
@@ -21,7 +20,8 @@ from infer_prof.models.settings import Settings, read_text
 from infer_prof.models.source import Source
 from infer_prof.models.spec import Spec
 from infer_prof.models.tensors import with_safetensors_names
-from infer_prof.models.tokenizer import NO_TEXT, NoTokenizerError, Tokenizer
+from infer_prof.models.text import folder_tokenizer
+from infer_prof.models.text.tokenizer import NO_TEXT, NoTokenizerError, Tokenizer
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SMALL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")

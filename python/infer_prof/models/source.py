@@ -2,7 +2,7 @@
 
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from infer_prof.models.families import find_family
 from infer_prof.models.families.common import Family
 from infer_prof.models.hub import HubError, HubRepo
 from infer_prof.models.spec import Attention, Delta, LayerSpec, Spec
-from infer_prof.models.tokenizer import NoTokenizerError, Tokenizer
+from infer_prof.models.text.tokenizer import NoTokenizerError, Tokenizer
 from infer_prof.record.schema import LayerInfo, ModelInfo
 
 T = TypeVar("T")
@@ -64,6 +64,10 @@ class Source(ABC):
         random_type = None if checkpoint else self.float_type
         with self.offering_another_runtime():
             return spec, Plan(spec.to_json(), checkpoint, as_stored=as_stored, weights=weights, random_type=random_type)
+
+    def stored_type(self, bytes_by_type: Mapping[str, int]) -> str:
+        """The file type, as in `q4_k_m`. Where the file names none, the type that most of its matrices have."""
+        return max(bytes_by_type, key=bytes_by_type.__getitem__).lower()
 
     @property
     def float_type(self) -> str:

@@ -23,7 +23,7 @@ from infer_prof.measure.flags import Progress
 from infer_prof.measure.settings import Settings
 from infer_prof.models import GgufSource, resolve
 from infer_prof.prediction import memory, probes
-from infer_prof.prediction.work import RECURRENT, SMALL, Op, Work
+from infer_prof.prediction.work import RECURRENT, SMALL, Group, Op, Work
 from infer_prof.record import privacy
 from infer_prof.record.schema import PHASES, Machine, Run
 from infer_prof.runtimes import registry
@@ -72,7 +72,7 @@ class Calibration:
     """Whether to ignore saved prices."""
 
     def __post_init__(self) -> None:
-        name, written = self.runtime.runtime_type.name, self.runtime.written or {}
+        name, written = self.runtime.name, self.runtime.written or {}
         self._options = {key: value for key, value in written.items() if key not in _UNPRICED}
         version = importlib.metadata.version(_PACKAGES[name]) if name in _PACKAGES else _core.COMMIT
         here = [self.machine[key] for key in ("cpu", "isa", "usable_cpus", "cpu_quota")]
@@ -87,24 +87,24 @@ class Calibration:
                 return TypeAdapter(dict[str, Price]).validate_json(self._path.read_bytes())
         return {}
 
-    def prices(self, groups: Iterable[str], float_type: str, hidden_size: int) -> dict[str, Price]:
+    def prices(self, groups: Iterable[Group], float_type: str, hidden_size: int) -> dict[Group, Price]:
         """Measures those that it lacks. torch runs everything in `float_type`."""
         cache_bytes = max(self.machine["cache_bytes"].values(), default=0) * -(-self.threads // 8)
-        size_bytes, found = min(max(5 * cache_bytes, _LEAST_BYTES), _MOST_BYTES), dict[str, Price]()
+        size_bytes, found = min(max(5 * cache_bytes, _LEAST_BYTES), _MOST_BYTES), dict[Group, Price]()
         for group in dict.fromkeys([SMALL, *groups]):
             probe = probes.probe_of(group, self.threads, size_bytes, float_type, is_narrow=hidden_size < _NARROW)
             shape = f", {probe.dtype}, {probe.hidden}"
-            if group + shape not in self._prices:
-                self.progress(f"Calibrating {self.runtime.runtime_type.name}, once for this machine: {group}")
+            if f"{group}{shape}" not in self._prices:
+                self.progress(f"Calibrating {self.runtime.name}, once for this machine: {group}")
                 measured = self._measure(group, probe, found.get(SMALL))
-                self._prices.update({name + shape: price for name, price in measured.items()})
+                self._prices.update({f"{each}{shape}": price for each, price in measured.items()})
                 with suppress(OSError, InferProfError):  # It only saves time.
                     self._path.parent.mkdir(parents=True, exist_ok=True)
                     files.write_atomically(self._path, json.dumps(self._prices).encode())
-            found[group] = self._prices[group + shape]
+            found[group] = self._prices[f"{group}{shape}"]
         return found
 
-    def _measure(self, group: str, probe: probes.Probe, small: Price | None) -> dict[str, Price]:
+    def _measure(self, group: Group, probe: probes.Probe, small: Price | None) -> dict[Group, Price]:
         workload = Workload(probe.prompt_tokens, _NEW_TOKENS, probe.depth, 1, self.threads)
         try:
             with tempfile.TemporaryDirectory(prefix="infer-prof-") as folder:
@@ -120,7 +120,7 @@ class Calibration:
         }
 
     def _run(self, probe: probes.Probe, folder: Path, workload: Workload) -> tuple[Work, Run]:
-        name, model = self.runtime.runtime_type.name, probe.write(folder / "probe.gguf")
+        name, model = self.runtime.name, probe.write(folder / "probe.gguf")
         source, runtime = resolve(model), registry.spec_of(name, self._options)
         assert isinstance(source, GgufSource)
         asked = Settings(model, prompt_tokens=workload.prompt_tokens, new_tokens=_NEW_TOKENS, depth=workload.depth)
@@ -134,7 +134,7 @@ class Calibration:
         return Work(source, runtime, asked.weights), run
 
 
-def _solved(group: str, work: Work, run: Run, workload: Workload) -> tuple[float, float]:
+def _solved(group: Group, work: Work, run: Run, workload: Workload) -> tuple[float, float]:
     """The decode step gives the first price, and what that leaves of the prefill gives the second."""
     seconds, amounts = {}, {}
     for name in PHASES:

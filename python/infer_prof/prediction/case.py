@@ -14,7 +14,7 @@ from infer_prof.pages.text import size
 from infer_prof.prediction import memory, prices
 from infer_prof.prediction.devices import Device
 from infer_prof.prediction.prices import Calibrated, Prices
-from infer_prof.prediction.work import EXPERTS, SMALL, Op, Work
+from infer_prof.prediction.work import SMALL, Group, Op, Work
 from infer_prof.record.predictions import CURVE_PROMPT_TOKENS, CurvePoint, Memory, PredictedComponent, PredictedPhase
 from infer_prof.record.schema import PHASES, Estimate
 from infer_prof.runtimes.protocol import Workload
@@ -59,7 +59,7 @@ class Case:
             own = self.prices.prices
             start = own[SMALL].peak_bytes
             for name, size_bytes in self.work.plan.weight_types.items() if with_copies else ():
-                price = own.get(name + EXPERTS) or own.get(name)
+                price = own.get(Group("experts", name)) or own.get(Group("matrices", name))
                 copied += size_bytes * (price.copies - 1) if price else 0
         return memory.needs(self.work, workload, on_gpu=self.device.kind != "cpu", copied=copied, start=start)
 
@@ -98,7 +98,7 @@ class Case:
             return None if seconds is None else seconds * np.array([low, 1, high])
 
         assert self.prices
-        share, whole = shares[op.group.endswith(EXPERTS)], on(self.prices, op)
+        share, whole = shares[op.group.work == "experts"], on(self.prices, op)
         if share == 1 or whole is None:
             return whole
         if name == "prefill" and min(workload.prompt_tokens, self.work.chunk) >= _SENT_FROM_TOKENS:
@@ -141,26 +141,27 @@ class Case:
             yield {"depth": depth, "prefill_tok_s": prefill, "decode_tok_s": decode}
 
     def notes(self, workload: Workload) -> Iterator[str]:
-        if self.work.runtime.runtime_type.is_server:
+        if self.work.runtime.is_server:
             yield "It is predicted as llama.cpp."
-        if self.device.kind == "cuda" and "tflop_s=" in self.device.name:
+        if self.device.kind == "cuda" and self.device.has_given_peak:
             yield "tflop_s is taken as FP16 with FP16 sums, which for a GeForce is twice its rate with FP32 sums."
         if self.work.policy and self.work.policy.name != "none":
             yield "A KV policy acts after the prompt, so it does not lower the peak memory."
         if self.fits(workload) is False:
             over = self.memory(workload, with_copies=False)["total"] - (self.device.capacity_bytes or 0)
-            remedies = " Or ".join(self._remedies(workload)) or "Choose a smaller model or file."
-            yield f"It needs {size(over)} more memory. {remedies.replace('Or Use', 'Or use')}"
+            remedies = " Or use ".join(self._remedies(workload)) or "a smaller model or file."
+            yield f"It needs {size(over)} more memory. Use {remedies}"
 
     def _remedies(self, workload: Workload) -> Iterator[str]:
+        """What to use."""
         own_bytes, source = self.work.plan.weight_bytes, self.work.source
         others = [replace(self, work=self.work.converted(each)) for each in defaults.SMALLER_WEIGHT_TYPES]
         smaller = [case for case in others if case.work.plan.weight_bytes < own_bytes and self.work.name != "torch"]
         if case := next((case for case in smaller if case.fits(workload)), None):
             where = retest.where_to_get(source.argument, source.format == "gguf", case.work.weight_type)
             most = case.longest_context(workload)
-            yield f"Use {case.work.weights}, which fits with a context of up to {most:,}. {where}".rstrip()
+            yield f"{case.work.weights}, which fits with a context of up to {most:,}. {where}".rstrip()
         if longest := self.longest_context(workload):
-            yield f"Use a context of up to {longest:,} tokens."
+            yield f"a context of up to {longest:,} tokens."
         elif case is None and smaller and (longest := smaller[-1].longest_context(workload)):
-            yield f"Use {smaller[-1].work.weights} and a context of up to {longest:,} tokens."
+            yield f"{smaller[-1].work.weights} and a context of up to {longest:,} tokens."

@@ -5,7 +5,7 @@ import difflib
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +38,7 @@ class _Figures:
 
 @dataclass(frozen=True)
 class Device:
-    name: str
+    title: str
     kind: str
     bandwidth_gb_s: float | None = None
     tflop_s: float | None = None
@@ -47,6 +47,16 @@ class Device:
     ceilings: Ceilings | None = None
     host: "Device | None" = None
     """The CPU that takes what a GPU can't hold. None is this machine."""
+    given: dict[str, str] = field(default_factory=dict, compare=False)
+    """The figures that were written after its title."""
+
+    @property
+    def name(self) -> str:
+        return options.join(self.title, self.given)
+
+    @property
+    def has_given_peak(self) -> bool:
+        return "tflop_s" in self.given
 
     @property
     def is_here(self) -> bool:
@@ -89,7 +99,7 @@ def parse(given: object, load: Callable[[Path], ReportData]) -> Device:
     if bandwidth is None:
         raise InferProfError(f"{kind} needs its figures, as in {kind}:bandwidth_gb_s=1008,tflop_s=165,memory_gb=24.")
     capacity = None if memory_gb is None else round(_USABLE[kind](memory_gb * _GIB))
-    device = Device(options.join(name, values), kind, bandwidth, tflop_s, capacity)
+    device = Device(name, kind, bandwidth, tflop_s, capacity, given=values)
     if figures.host is None:
         return device
     if not device.has_own_memory or (cpu := parse(figures.host, load)).kind != "cpu":

@@ -29,7 +29,7 @@ def table_bytes(work: Work) -> int:
 
 def expert_bytes(work: Work) -> float:
     moe, step = work.spec.moe, work.first_step
-    return sum(op.stored_bytes for op in step if op.group.endswith("experts")) * moe.experts / moe.top_k if moe else 0
+    return sum(op.stored_bytes for op in step if op.group.work == "experts") * moe.experts / moe.top_k if moe else 0
 
 
 def _kv_bytes(work: Work, tokens: int) -> float:

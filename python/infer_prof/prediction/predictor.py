@@ -70,9 +70,9 @@ class Predictor:
         return Calibrated(found, here.ceilings, here if device.is_here else device)
 
     def _calibration(self, runtime: RuntimeSpec) -> Calibration:
-        if runtime.runtime_type.is_server:
+        if runtime.is_server:
             runtime = registry.parse("llama.cpp")
-        on_cpu = {"llama.cpp": {"gpu_layers": "0"}, "torch": {"device": "cpu"}}.get(runtime.runtime_type.name, {})
+        on_cpu = {"llama.cpp": {"gpu_layers": "0"}, "torch": {"device": "cpu"}}.get(runtime.name, {})
         runtime = replace(runtime, written=(runtime.written or {}) | on_cpu)
         settings = self.machine, self.machine["threads"], self.threads_given, self.progress, self.recalibrates
         fresh = Calibration(runtime, *settings)
@@ -87,6 +87,7 @@ class Predictor:
         fits, shares = case.fits(workload), case.gpu_shares(workload)
         prediction: SpeedPrediction = {
             "device": device.name,
+            "device_title": device.title,
             "runtime": work.runtime.label,
             "weights": work.weight_type,
             "settings": asdict(workload)
@@ -105,7 +106,7 @@ class Predictor:
             "missing": {},
         }
         if fits is None:
-            reason = f"The device's memory is not known. Add it, as in {device.name.partition(':')[0]}:memory_gb=32."
+            reason = f"The device's memory is not known. Add it, as in {device.title}:memory_gb=32."
             prediction["missing"] |= dict.fromkeys(("fits", "max_context"), reason)
         why = why or (DOES_NOT_FIT if shares is None else None)
         for name in PHASES:

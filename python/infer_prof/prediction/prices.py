@@ -13,7 +13,7 @@ from infer_prof.analysis import floors
 from infer_prof.prediction import devices
 from infer_prof.prediction.calibration import Price, units
 from infer_prof.prediction.devices import Device
-from infer_prof.prediction.work import EXPERTS, FLOATS, SMALL, Op
+from infer_prof.prediction.work import FLOATS, SMALL, Group, Op
 from infer_prof.record.predictions import Basis
 from infer_prof.record.schema import Ceilings
 
@@ -43,7 +43,7 @@ def fitted() -> dict[str, Any]:
 def read_bytes_s(device: Device) -> float:
     """What a loop that only reads would get. Of a nominal figure, that is taken to be what the best weights get."""
     if device.ceilings:
-        return max(device.ceilings["read"][-1]["samples"])
+        return floors.memory_bytes_s(device.ceilings)
     assert device.bandwidth_gb_s
     return float(1e9 * device.bandwidth_gb_s * fitted()["kinds"][device.kind]["constants"]["read_share"])
 
@@ -56,7 +56,7 @@ def _peak(device: Device, kind: str) -> float | None:
 
 @dataclass
 class Calibrated(Prices):
-    prices: dict[str, Price]
+    prices: dict[Group, Price]
     ceilings: Ceilings
     """Of this machine."""
     device: Device
@@ -128,14 +128,14 @@ class Published(Prices):
     @classmethod
     def of(cls, device: Device) -> "Published":
         """A device whose prefill was published has the peak that explains it."""
-        flop_s = fitted()["flop_s"].get(device.name.partition(":")[0]) if "tflop_s=" not in device.name else None
+        flop_s = None if device.has_given_peak else fitted()["flop_s"].get(device.title)
         constants = Constants(**fitted()["kinds"][device.kind]["constants"])
         return cls(device, constants, flop_s or (None if device.kind == "cpu" else _peak(device, "f16")))
 
     def seconds(self, op: Op) -> float | None:
         own, nominal = self.constants, self.device.bandwidth_gb_s
         bytes_s = 1e9 * nominal if nominal else read_bytes_s(self.device) / own.read_share
-        is_quantised = op.is_product and op.group.removesuffix(EXPERTS) not in FLOATS
+        is_quantised = op.is_product and op.group.dtype not in FLOATS
         step_s = op.calls * own.call_s + op.stored_bytes / bytes_s / (
             own.kv_share if op.component == "attention" else own.read_share
         )
@@ -145,7 +145,7 @@ class Published(Prices):
         if not op.more_flops or op.group == SMALL:
             return step_s
         share = own.attention_share if not op.is_product else own.quantised_share if is_quantised else own.float_share
-        share = own.expert_share if op.group.endswith(EXPERTS) else share
+        share = own.expert_share if op.group.work == "experts" else share
         return None if self.flop_s is None else step_s + op.more_flops / (share * self.flop_s)
 
     def spread(self, phase: str) -> tuple[float, float]:

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from infer_prof.prediction.work import EXPERTS, FLOATS, RECURRENT, SMALL
+from infer_prof.prediction.work import FLOATS, RECURRENT, SMALL, Group
 
 _VOCAB = 512
 _DELTA_HEADS, _DELTA_DIM, _TAPS = 16, 128, 4
@@ -130,28 +130,18 @@ def _pattern(dtype: str, rng: np.random.Generator) -> NDArray[np.uint8]:
     return rng.integers(least, least + 8, _PATTERN_BYTES, np.uint8)
 
 
-def probe_of(group: str, threads: int, beyond_caches_bytes: int, float_type: str, *, is_narrow: bool) -> Probe:
+def probe_of(group: Group, threads: int, beyond_caches_bytes: int, float_type: str, *, is_narrow: bool) -> Probe:
     """`float_type` is for those whose products don't matter. Narrow matrices cost more for their size."""
     dense = Probe(float_type, hidden=512, width=1536, heads=4, kv_heads=2) if is_narrow else Probe(float_type)
     if group == SMALL:
         return dense.of_size(beyond_caches_bytes // 2)
     if group in RECURRENT:
         return Probe(float_type, hidden=1024, width=1024, is_recurrent=True).of_size(beyond_caches_bytes // 2)
-    if group.startswith("attention"):
-        queries, head_dim = map(int, group.split()[1].split("x"))
-        kv_heads = max(threads // 2, 1024 // (queries * head_dim), 1)
-        shapes = Probe(float_type, 2, 128, 128, kv_heads * queries, kv_heads, head_dim)
+    if group.work == "attention":
+        kv_heads = max(threads // 2, 1024 // (group.queries * group.head_dim), 1)
+        shapes = Probe(float_type, 2, 128, 128, kv_heads * group.queries, kv_heads, group.head_dim)
         return replace(shapes, depth=2304, prompt_tokens=512)
-    if group.endswith(EXPERTS):
-        probe = Probe(
-            group.removesuffix(EXPERTS),
-            hidden=1024,
-            width=768,
-            heads=2,
-            kv_heads=1,
-            experts=32,
-            top_k=4,
-            prompt_tokens=256,
-        )
+    if group.work == "experts":
+        probe = Probe(group.dtype, hidden=1024, width=768, heads=2, kv_heads=1, experts=32, top_k=4, prompt_tokens=256)
         return probe.of_size(2 * beyond_caches_bytes)
-    return replace(dense, dtype=group).of_size(beyond_caches_bytes)
+    return replace(dense, dtype=group.dtype).of_size(beyond_caches_bytes)

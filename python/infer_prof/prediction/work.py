@@ -4,39 +4,43 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from infer_prof import defaults
 from infer_prof.analysis.breakdown import PRODUCTS
-from infer_prof.models import GgufSource, Source
+from infer_prof.models import Source
 from infer_prof.models.spec import Attention
 from infer_prof.prediction import compressed
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
 
-SMALL, EXPERTS = "small", " experts"
-RECURRENT = ("linear_attn", "conv")
 FLOATS = ("F32", "F16", "BF16")
 # A rarer type is priced as the commonest, which saves a calibration.
 _LEAST_SHARE = 0.04
-_KV_BITS = {
-    "f32": 32,
-    "f16": 16,
-    "bf16": 16,
-    "q8_0": 8.5,
-    "q5_1": 6,
-    "q5_0": 5.5,
-    "q4_1": 5,
-    "q4_0": 4.5,
-    "iq4_nl": 4.5,
-}
+_KV_BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
 # A plan has a real pass's buffers. Beyond so many rows, reading the weights once more costs nothing to speak of.
 _MOST_PLANNED_ROWS = 2048
 
 
+class Group(NamedTuple):
+    """The operations that share a price."""
+
+    work: Literal["small", "matrices", "experts", "attention", "linear_attn", "conv"]
+    dtype: str = ""
+    """Of matrices and experts, as in Q4_K."""
+    queries: int = 0
+    """Attention's query heads for each KV head."""
+    head_dim: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.work}".strip() + f" {self.queries}x{self.head_dim}" * bool(self.queries)
+
+
+SMALL, RECURRENT = Group("small"), (Group("linear_attn"), Group("conv"))
+
+
 class Op(NamedTuple):
     component: str
-    group: str
-    """What it shares a price with: `Q4_K`, `Q4_K experts`, `attention 4x128`, `linear_attn`, `conv` or `small`."""
+    group: Group
     kind: str
     calls: float
     flops: float
@@ -47,14 +51,10 @@ class Op(NamedTuple):
 
     @property
     def is_product(self) -> bool:
-        return self.group[0].isupper()
+        return bool(self.group.dtype)
 
     def times(self, factor: float) -> "Op":
         return Op(*self[:3], *(factor * amount for amount in self[3:]))
-
-
-def attention_group(layer: Attention) -> str:
-    return f"attention {layer.heads // layer.kv_heads}x{layer.head_dim}"
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Work:
     weights: str | None
 
     def __post_init__(self) -> None:
-        self.name, options = self.runtime.runtime_type.name, self.runtime.options
+        self.name, options = self.runtime.name, self.runtime.options
         self.spec, self.plan = self.source.plan(self.weights, as_stored=self.name != "native")
         own_chunk = {"native": self.plan.pass_tokens, "torch": self.spec.context_length}
         self.chunk: int = own_chunk.get(self.name) or getattr(options, "batch_size", None) or defaults.GGML_BATCH_SIZE
@@ -76,17 +76,17 @@ class Work:
 
     @cached_property
     def weight_type(self) -> str:
-        types, own = self.plan.weight_types, self.source.file_type if isinstance(self.source, GgufSource) else None
-        return self.weights or own or max(types, key=types.__getitem__).lower()
+        return self.weights or self.source.stored_type(self.plan.weight_types)
 
     @cached_property
-    def _aliases(self) -> dict[str, str]:
-        read = Counter[str]()
+    def _aliases(self) -> dict[Group, Group]:
+        read = Counter[Group]()
         for op in self._summed(self.plan.step(0), 1, {}):
             read[op.group] += round(op.stored_bytes) * op.is_product
         commonest, total = read.most_common(1)[0][0], read.total()
-        priced = {group: group for group, size in read.items() if size >= _LEAST_SHARE * total}
-        return {name + end: commonest for name in (*self.plan.weight_types, *+read) for end in ("", EXPERTS)} | priced
+        dtypes = {*self.plan.weight_types, *(group.dtype for group in +read)}
+        every = [group for dtype in dtypes for group in (Group("matrices", dtype), Group("experts", dtype))]
+        return {group: commonest for group in every if read[group] < _LEAST_SHARE * total}
 
     def prefill(self, workload: Workload, *, without_last_layer: bool = False) -> list[Op]:
         """Of all sequences."""
@@ -110,9 +110,9 @@ class Work:
     def _within(self, laps: list[Any], without_last_layer: bool) -> list[Any]:
         return [lap for lap in laps if not without_last_layer or lap["layer"] in range(len(self.spec.layers) - 1)]
 
-    def _summed(self, laps: Iterable[Any], batch: int | None, aliases: dict[str, str]) -> list[Op]:
+    def _summed(self, laps: Iterable[Any], batch: int | None, aliases: dict[Group, Group]) -> list[Op]:
         """`batch` is None for a prefill."""
-        sums: dict[tuple[str, str, str], list[float]] = {}
+        sums: dict[tuple[str, Group, str], list[float]] = {}
         routed: tuple[int | None, int] | None = None
         for lap in laps:
             component, rows, stored = lap["component"], lap["rows"], lap["bytes"] - lap["activation_bytes"]
@@ -124,15 +124,16 @@ class Work:
             if component == "attention":
                 mixer = self.spec.layers[lap["layer"]].mixer
                 assert isinstance(mixer, Attention)
-                group, stored = attention_group(mixer), stored * self.kv_scale
-            elif component in RECURRENT:
-                group = component
+                group = Group("attention", "", mixer.heads // mixer.kv_heads, mixer.head_dim)
+                stored *= self.kv_scale
+            elif Group(component) in RECURRENT:
+                group = Group(component)
             elif lap["dtype"] and component in (*PRODUCTS, "moe_router"):
-                group = lap["dtype"]
+                group = Group("matrices", lap["dtype"])
                 if routed and routed[0] == lap["layer"] and component.startswith("ffn"):
-                    group, rows = group + EXPERTS, routed[1]
+                    group, rows = Group("experts", lap["dtype"]), routed[1]
             # The sequences of a batch share weights, but neither keys nor states.
-            more_share = 0 if batch and component in ("attention", *RECURRENT) else 1 - 1 / rows
+            more_share = 0 if batch and (component == "attention" or group in RECURRENT) else 1 - 1 / rows
             amounts = (1, lap["flops"], more_share * lap["flops"], stored, lap["activation_bytes"])
             key = component, aliases.get(group, group), lap["kind"]
             sums[key] = [old + new for old, new in zip(sums.get(key, [0] * 5), amounts, strict=True)]

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, cause_of
 from infer_prof.files import expanded
 from infer_prof.record import limits
 
@@ -44,7 +44,7 @@ def read(path: Path) -> Contents:
         source = expanded(path)
         contents = _read_folder(source) if source.is_dir() else _read_zip(source)
     except OSError as error:
-        raise InferProfError(f"Can't read {path}: {error.strerror or error}. Check the path.") from None
+        raise InferProfError(f"Can't read {path}: {cause_of(error)}. Check the path.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError) as error:
         raise InferProfError(f"{path} is not a sound bundle ({error}). {REMEDY}") from None
     if MANIFEST not in contents.files:

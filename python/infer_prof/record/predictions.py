@@ -53,6 +53,8 @@ class Measured(TypedDict):
 
 class SpeedPrediction(TypedDict):
     device: str
+    device_title: str
+    """Without the figures that were given after it."""
     runtime: str
     weights: str
     settings: dict[str, Any]

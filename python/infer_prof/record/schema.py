@@ -1,11 +1,9 @@
 """The shape of a report, which is plain JSON. `docs/report-format.md` describes it for readers.
 
-Fields under "Derived" are written by `summary.summarise` and `findings.add`, from the raw fields alone.
 A command adds its own fields in its `section.py`. `docs/report.schema.json` is generated from all those types.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typing_extensions import NotRequired, TypedDict
 
@@ -20,8 +18,9 @@ PHASES = ("prefill", "decode")
 WORKLOAD_KEYS = ("prompt_tokens", "new_tokens", "depth", "batch", "threads")
 
 Bound = Literal["memory", "cache", "compute"]
-Derived = Iterator[tuple[Iterable[str], Iterable[Any]]]
-"""The names of derived fields, with the parts of a record that hold them."""
+T = TypeVar("T")
+Derived = Annotated[T, "derived"]
+"""Marks a field that is worked out from the raw ones alone. A bundle keeps those apart, and `verify` rechecks them."""
 
 
 class Metric(TypedDict):
@@ -87,11 +86,11 @@ class Machine(TypedDict):
     threads: int
     isa: str
     ceilings: list[Ceilings]
-    # Derived, for `threads`. None if `ceilings` is empty: the command needs none, or it was cut short.
-    read_gb_s: NotRequired[float | None]
-    cache_gb_s: NotRequired[float | None]
-    f32_gflop_s: NotRequired[float | None]
-    peak_gflop_s: NotRequired[dict[str, float]]
+    # For `threads`. None if `ceilings` is empty: the command needs none, or it was cut short.
+    read_gb_s: NotRequired[Derived[float | None]]
+    cache_gb_s: NotRequired[Derived[float | None]]
+    f32_gflop_s: NotRequired[Derived[float | None]]
+    peak_gflop_s: NotRequired[Derived[dict[str, float]]]
     """By number format."""
 
 
@@ -146,10 +145,9 @@ class Work(TypedDict):
     bytes: int | None
     activation_bytes: int | None
     flops_by_kind: dict[str, int]
-    # Derived
-    floor_s: NotRequired[float | None]
-    bound: NotRequired[Bound | None]
-    efficiency: NotRequired[float | None]
+    floor_s: NotRequired[Derived[float | None]]
+    bound: NotRequired[Derived[Bound | None]]
+    efficiency: NotRequired[Derived[float | None]]
 
 
 class Span(Work):
@@ -157,8 +155,7 @@ class Span(Work):
     component: str
     samples: list[float]
     """Seconds in the mean pass of each instrumented repeat."""
-    # Derived
-    seconds: NotRequired[float]
+    seconds: NotRequired[Derived[float]]
 
 
 class Phase(TypedDict):
@@ -167,16 +164,15 @@ class Phase(TypedDict):
     """Laps in the mean pass."""
     working_set_bytes: int | None
     spans: list[Span]
-    # Derived
-    seconds: NotRequired[float]
-    coverage: NotRequired[float]
-    floor_s: NotRequired[float | None]
-    efficiency: NotRequired[float | None]
-    kernel_efficiency: NotRequired[float | None]
+    seconds: NotRequired[Derived[float]]
+    coverage: NotRequired[Derived[float]]
+    floor_s: NotRequired[Derived[float | None]]
+    efficiency: NotRequired[Derived[float | None]]
+    kernel_efficiency: NotRequired[Derived[float | None]]
     """As `efficiency`, without the time of `other`."""
-    overhead: NotRequired[Estimate | None]
+    overhead: NotRequired[Derived[Estimate | None]]
     """Instrumented time / plain time − 1."""
-    lap_overhead: NotRequired[float | None]
+    lap_overhead: NotRequired[Derived[float | None]]
     """Laps × the measured cost of one / `seconds`."""
 
 
@@ -253,11 +249,10 @@ class Run(TypedDict):
     quality: NotRequired[Quality | None]
     converted: NotRequired[dict[str, list[Converted]]]
     """By weight type, from the engine's plan. It is on record so that findings can be rechecked without the engine."""
-    # Derived
-    metrics: NotRequired[dict[str, Metric | None]]
-    prompt_tokens: NotRequired[int | None]
-    new_tokens: NotRequired[int | None]
-    cold_ttft_s: NotRequired[float | None]
+    metrics: NotRequired[Derived[dict[str, Metric | None]]]
+    prompt_tokens: NotRequired[Derived[int | None]]
+    new_tokens: NotRequired[Derived[int | None]]
+    cold_ttft_s: NotRequired[Derived[float | None]]
 
 
 class Difference(TypedDict):
@@ -316,7 +311,6 @@ class ReportData(TypedDict):
     model: ModelInfo | None
     runs: list[Run]
     warnings: list[Notice]
-    # Derived
-    comparisons: NotRequired[list[Comparison]]
-    findings: NotRequired[list[Finding]]
+    comparisons: NotRequired[Derived[list[Comparison]]]
+    findings: NotRequired[Derived[list[Finding]]]
     findings_version: NotRequired[int]

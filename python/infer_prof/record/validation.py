@@ -1,14 +1,16 @@
-"""Checks that JSON is a report, and gives the JSON Schema. Both come from the record's types."""
+"""What follows from the record's types: whether JSON is a report, the JSON Schema, and which fields are raw."""
 
 import functools
 import json
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from types import NoneType
+from typing import Any, NoReturn, cast, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
+from typing_extensions import get_type_hints, is_typeddict
 
 from infer_prof import files
 from infer_prof.errors import InferProfError
@@ -115,3 +117,24 @@ def typed(data: Any, data_type: Any, name: str) -> ReportData:
         where = ".".join(map(str, first["loc"]))
         raise InferProfError(f"{name} is a damaged report, at {where}: {first['msg']}. {REMEDY}") from None
     return cast(ReportData, data)
+
+
+@functools.cache
+def _fields(data_type: Any) -> dict[str, Any]:
+    """Their types, without `NotRequired`."""
+    hints = get_type_hints(data_type, include_extras=True)
+    return {key: get_args(hint)[0] if key in data_type.__optional_keys__ else hint for key, hint in hints.items()}
+
+
+def without_derived(value: Any, hint: Any) -> Any:
+    """A copy, though not a deep one, of a `value` of that type. Fields that this version doesn't know are kept."""
+    if not isinstance(value, dict | list):
+        return value
+    if is_typeddict(hint) and isinstance(value, dict):
+        typed_items = ((key, inner, _fields(hint).get(key)) for key, inner in value.items())
+        return {key: without_derived(inner, own) for key, inner, own in typed_items if "derived" not in get_args(own)}
+    if get_origin(hint) is list:
+        return [without_derived(each, get_args(hint)[0]) for each in value]
+    if get_origin(hint) is dict and isinstance(value, dict):
+        return {key: without_derived(each, get_args(hint)[1]) for key, each in value.items()}
+    return without_derived(value, get_args(hint)[0]) if NoneType in get_args(hint) else value

@@ -13,8 +13,14 @@ import psutil
 class Gauge(NamedTuple):
     now_bytes: Callable[[], int]
     peak_bytes: Callable[[], int]
-    reset_peak: Callable[[], None]
-    """As far as the system allows."""
+    reset_peak: Callable[[], object]
+    """As far as the system allows. That of `RESIDENT` tells whether it did."""
+
+
+def status_bytes() -> dict[str, int]:
+    """Linux's counts of this process's memory."""
+    counts = re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return {name: int(kib) << 10 for name, kib in counts}
 
 
 def _resident_peak_bytes() -> int:
@@ -22,17 +28,17 @@ def _resident_peak_bytes() -> int:
         return int(psutil.Process().memory_info().peak_wset)
     elif sys.platform == "linux":
         # Not getrusage, which starts a child at its parent's peak.
-        match = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        return int(match[1]) << 10 if match else 0
+        return status_bytes().get("VmHWM", 0)
     else:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
 
 
-def _reset_resident_peak() -> None:
+def _reset_resident_peak() -> bool:
     with suppress(OSError):  # Only Linux has it.
-        Path("/proc/self/clear_refs").write_text("5")
+        return bool(Path("/proc/self/clear_refs").write_text("5"))
+    return False
 
 
 RESIDENT = Gauge(lambda: int(psutil.Process().memory_info().rss), _resident_peak_bytes, _reset_resident_peak)

@@ -13,7 +13,6 @@ from infer_prof.engine.generation import Generation
 from infer_prof.engine.kv_policy import Policy
 from infer_prof.engine.model import Model, load
 from infer_prof.errors import InferProfError
-from infer_prof.models import GgufSource, resolve
 from infer_prof.options import NOT_TEXT
 from infer_prof.record.schema import Converted
 from infer_prof.runtimes import prompts
@@ -52,8 +51,8 @@ class NativeRuntime(Runtime[NativeOptions]):
             self.model, self.is_cold = options.loaded
             self.source, self._callers_threads = self.model._source, self.model.threads
             self.held_bytes = self.model._engine.weight_bytes
-        elif name := options.model or setup.model:
-            self.source = resolve(name)
+        elif source := self._source_of(options.model):
+            self.source = source
         else:
             raise InferProfError("native needs a model. Give MODEL, or write native:model=MODEL.")
 
@@ -123,12 +122,10 @@ class NativeRuntime(Runtime[NativeOptions]):
         model, engine = self.model, self.model._engine
         if self._is_profiled and not self._converted:
             self._converted = {file_type: self._planned(file_type) for file_type in defaults.SMALLER_WEIGHT_TYPES}
-        file_type = self.source.file_type if isinstance(self.source, GgufSource) else None
-        commonest_type = max(engine.weight_types, key=engine.weight_types.__getitem__).lower()
         return Facts(
             version=_core.VERSION,
             device="cpu",
-            weights=self._weights or file_type or commonest_type,
+            weights=self._weights or self.source.stored_type(engine.weight_types),
             threads=engine.threads,
             kv_type="f16",
             skips_shared_layers=any(layer.kv_source is not None for layer in model._spec.attentions) or None,

@@ -21,21 +21,20 @@ def parse(text: str) -> list[RuntimeSpec]:
     own = {field.name for kind in (NativeOptions, TorchOptions) for field in dataclasses.fields(kind)}
     keys = list(values)
     policy_keys = [key for key in keys[keys.index("kv") + 1 :] if key not in own]
-    policy = values.pop("kv")
-    for key in policy_keys:
-        policy += f"{',' if ':' in policy else ':'}{key}={values.pop(key)}"
-    return with_policies([registry.spec_of(name, values)], policy)
+    policy, given = options.split(values.pop("kv"), [(key, values.pop(key)) for key in policy_keys])
+    return _under([registry.spec_of(name, values)], kv_policy.sweep_of(policy, given))
 
 
 def with_policies(specs: list[RuntimeSpec], kv: str | Iterable[str] | None) -> list[RuntimeSpec]:
     """Each runtime under each policy, apart from those that have one of their own."""
-    policies = {policy.label: policy for text in options.listed(kv) for policy in kv_policy.sweep(text)}.values()
-    result = []
+    return _under(specs, [policy for text in options.listed(kv) for policy in kv_policy.sweep(text)])
+
+
+def _under(specs: list[RuntimeSpec], policies: list[Policy]) -> list[RuntimeSpec]:
+    unique, result = {policy.label: policy for policy in policies}.values(), []
     for spec in specs:
-        if policies and getattr(spec.options, "kv", None) is None:
-            result += [_with_policy(spec, policy) for policy in policies]
-        else:
-            result.append(spec)
+        has_own = getattr(spec.options, "kv", None) is not None
+        result += [spec] if has_own or not unique else [_with_policy(spec, policy) for policy in unique]
     return result
 
 
@@ -43,7 +42,7 @@ def with_option(spec: RuntimeSpec, key: str, value: str) -> RuntimeSpec:
     """For a runtime that was given as text."""
     written = {name: text for name, text in (spec.written or {}).items() if name != "kv"}
     changed, policy = (
-        registry.spec_of(spec.runtime_type.name, written | {key: value}),
+        registry.spec_of(spec.name, written | {key: value}),
         getattr(spec.options, "kv", None),
     )
     return _with_policy(changed, policy) if policy else changed
@@ -53,7 +52,7 @@ def _with_policy(spec: RuntimeSpec, policy: Policy) -> RuntimeSpec:
     if not hasattr(spec.options, "kv"):
         if policy.name == "none":
             return spec
-        name = spec.runtime_type.name
+        name = spec.name
         raise InferProfError(
             f"{name} can't run the KV policy {policy.label}: only native and torch can. "
             f"To compare with it, give the policy to one runtime: -r native:kv={policy.label} -r {spec.label}"

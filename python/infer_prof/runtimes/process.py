@@ -71,7 +71,8 @@ class ProcessWorker:
         try:
             if self._is_idle:
                 killer.start()
-                self.call("close")
+                with suppress(Failure):  # What has been measured stands, however the runtime ends.
+                    self.call("close")
         finally:
             killer.cancel()
             self._kill()

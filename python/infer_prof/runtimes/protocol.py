@@ -15,6 +15,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from infer_prof.models import Source, resolve
+
 OptionsT = TypeVar("OptionsT")
 
 DECODE_METRICS = ("tpot_s", "decode_tok_s")
@@ -173,6 +175,10 @@ class Runtime(ABC, Generic[OptionsT]):
         self.options = options
         self.setup = setup
 
+    def _source_of(self, own_model: str | None) -> Source | None:
+        """A runtime's own `model` option overrides MODEL."""
+        return resolve(name) if (name := own_model or self.setup.model) else None
+
     @abstractmethod
     def memory_bytes(self) -> int:
         """About how much of this machine's main memory `load` will take."""
@@ -219,3 +225,11 @@ class RuntimeSpec:
     in_process: bool = False
     """Run it in the caller's process. Options that hold callbacks need this, both to arrive and for their effects to
     be seen, and give up the protection from crashes."""
+
+    @property
+    def name(self) -> str:
+        return self.runtime_type.name
+
+    @property
+    def is_server(self) -> bool:
+        return self.runtime_type.is_server

@@ -5,6 +5,7 @@ import mmap
 import re
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -101,7 +102,8 @@ class LocalWorker:
             raise Failure(f"{type(error).__name__}: {error}"[:_MAX_REASON_LENGTH]) from error
 
     def stop(self, grace_s: float) -> None:
-        self.call("close")
+        with suppress(Failure):
+            self.call("close")
 
     def open(self, spec: RuntimeSpec, setup: Setup) -> Needs:
         with self._peak.watching():

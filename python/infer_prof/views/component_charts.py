@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from infer_prof.analysis import breakdown
+from infer_prof.analysis.metrics import PASSES
 from infer_prof.pages.charts import COLOURS, GREY, Chart, Json, View, axis, label, plot, rows_axis, tooltips, view
 from infer_prof.pages.text import duration, joined, percent
 from infer_prof.record import names
@@ -41,7 +42,7 @@ def charts(data: ReportData) -> Iterator[Chart]:
 
 
 def _stacks(data: ReportData, palette: dict[str, str]) -> Iterator[Chart]:
-    for name, detail in zip(PHASES, ("the whole prompt", "one token"), strict=True):
+    for name, detail in PASSES.items():
         if not (runs := _timed(data, name)):
             continue
         rows = [breakdown.by_component(phase, data["runs"][index]["fused"]) for index, _, phase in runs]

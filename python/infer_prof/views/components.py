@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from infer_prof.analysis import breakdown, stats
-from infer_prof.analysis.metrics import PHASE_METRICS
+from infer_prof.analysis.metrics import PASSES, PHASE_METRICS
 from infer_prof.pages.blocks import Block, Column, Heading, Text, bars, details, facts, label, note, styled, table, text
 from infer_prof.pages.text import ABSENT, duration, joined, number, percent, rounded, signed, with_interval
 from infer_prof.record import names
 from infer_prof.record.schema import PHASES, Comparison, Phase, ReportData, Run
 
-_PASSES = {"prefill": "the whole prompt", "decode": "one token"}
 _FIRST_COMPONENTS = 5
 _RUNS_IN_A_TABLE = 3
 _EXPLAINED_SHARE = 0.8
@@ -79,7 +78,7 @@ def _both_phases(data: ReportData, index: int) -> Iterator[Block]:
 def _against_ceilings(data: ReportData, index: int, name: str) -> Iterator[Block]:
     phase, rows = _phases(data["runs"][index])[name], breakdown.component_records(data, index, name)
     work = [Column("gb_s", "GB/s", number), Column("gflop_s", "GFLOP/s", number), label("bound")]
-    yield Heading(f"{name.capitalize()} by component", joined(_owner(data["runs"], index), _PASSES[name]))
+    yield Heading(f"{name.capitalize()} by component", joined(_owner(data["runs"], index), PASSES[name]))
     yield table(
         "components",
         rows,
@@ -107,7 +106,7 @@ def _by_runtime(data: ReportData, timed: list[int], name: str) -> Iterator[Block
 
         return Column(key := str(index), names.short(runs, index), of_row=cell)
 
-    yield Heading(f"{name.capitalize()} by component", joined(names.workload(runs, timed[0]), _PASSES[name]))
+    yield Heading(f"{name.capitalize()} by component", joined(names.workload(runs, timed[0]), PASSES[name]))
     for indices in (timed[first : first + _RUNS_IN_A_TABLE] for first in range(0, len(timed), _RUNS_IN_A_TABLE)):
         records = [row for index in indices for row in breakdown.component_records(data, index, name)]
         rows: dict[str, dict[str, Any]] = {}

@@ -43,8 +43,8 @@ def chart(data: ReportData, palette: dict[str, str]) -> Chart:
 def _view(name: str, run: Run, rows: list[dict[str, Any]], ceilings: Ceilings, palette: dict[str, str]) -> View:
     spans = (span for phase in (run["phases"] or {}).values() for span in phase["spans"])
     used = {kind for span in spans for kind in span["flops_by_kind"]} & ceilings["peak"].keys()
-    peaks = {kind: max(samples) / 1e9 for kind, samples in ceilings["peak"].items() if kind in used or not used}
-    memory_gb_s, cache_gb_s = max(ceilings["read"][-1]["samples"]) / 1e9, floors.read_bytes_s(ceilings, 0) / 1e9
+    peaks = {kind: peak / 1e9 for kind, peak in floors.peaks(ceilings).items() if kind in used or not used}
+    memory_gb_s, cache_gb_s = floors.memory_bytes_s(ceilings) / 1e9, floors.read_bytes_s(ceilings, 0) / 1e9
     top = max(peaks.values())
     left = min(*(row["intensity"] for row in rows), top / cache_gb_s / 4) / 2
     right = max(*(row["intensity"] for row in rows), top / memory_gb_s * 4) * 2

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from infer_prof.analysis import stats
+from infer_prof.analysis.metrics import TITLES
 from infer_prof.pages.blocks import Block, Column, Heading, Headlines, Text, TextLike, facts, label, note, styled, table
 from infer_prof.pages.text import counted, duration, interval, joined, number, rounded, size
 from infer_prof.record import names
@@ -12,10 +13,7 @@ from infer_prof.record.schema import PHASES, Estimate, ReportData, Run
 _METRICS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "prefill_tok_s": ("prefill tokens/s", number),
     "decode_tok_s": ("decode tokens/s", number),
-    "ttft_s": ("TTFT", duration),
-    "tpot_s": ("TPOT", duration),
-    "itl_s": ("ITL", duration),
-    "latency_s": ("latency", duration),
+    **{name: (title, duration) for name, title in TITLES.items()},
 }
 _GAUGES: dict[str, tuple[str, Callable[[float], str]]] = {
     "gpu_utilisation": ("GPU busy", rounded),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof import host
-from infer_prof.engine.likelihood import log_softmax
+from infer_prof.engine.likelihood import divergence, log_softmax
 from infer_prof.engine.model import Model
 from infer_prof.errors import InferProfError
 from infer_prof.measure import loading, texts
@@ -21,7 +21,7 @@ _SPAN_CHARACTERS = 8 * _SPAN_TOKENS
 
 
 def _scored(plan: Plan) -> dict[str, RuntimeSpec]:
-    return {spec.label: spec for spec in plan.specs if spec.runtime_type.name == "native" and not spec.options.kv}
+    return {spec.label: spec for spec in plan.specs if spec.name == "native" and not spec.options.kv}
 
 
 def _model(spec: RuntimeSpec, plan: Plan) -> ModelLike:
@@ -85,14 +85,8 @@ def _quality(
 ) -> Quality:
     figures = []
     for span, own_rows, reference_rows in zip(spans, logits, reference, strict=True):
-        for token, own_row, reference_row in zip(span[1:], own_rows, reference_rows, strict=True):
-            ours, theirs = log_softmax(own_row), log_softmax(reference_row)
-            figures.append((np.exp(theirs) @ (theirs - ours), ours.argmax() == theirs.argmax(), -ours[token]))
+        for token, ours, theirs in zip(span[1:], own_rows, reference_rows, strict=True):
+            figures.append((divergence(ours, theirs), ours.argmax() == theirs.argmax(), -log_softmax(ours)[token]))
     kl, top1, surprisal = np.mean(figures, axis=0).tolist()
-    return {
-        "reference": label,
-        "tokens": len(figures),
-        "kl": kl,
-        "top1": top1,
-        "perplexity": float(np.exp(min(surprisal, 700))),
-    }
+    perplexity = float(np.exp(min(surprisal, 700)))
+    return Quality(reference=label, tokens=len(figures), kl=kl, top1=top1, perplexity=perplexity)

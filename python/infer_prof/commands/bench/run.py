@@ -38,7 +38,7 @@ def _each_with(specs: list[RuntimeSpec], key: str, values: list[str]) -> list[Ru
     """Each runtime with each value of an option, apart from those that have their own, or no such option."""
     result = []
     for spec in specs or [registry.parse("native")]:
-        name, written = spec.runtime_type.name, spec.written
+        name, written = spec.name, spec.written
         own = "dtype" if (name, key) == ("torch", "weights") else key
         if written is None or own in written or not hasattr(spec.options, own):
             result.append(spec)
@@ -49,7 +49,7 @@ def _each_with(specs: list[RuntimeSpec], key: str, values: list[str]) -> list[Ru
 
 
 def _with_matrix(specs: list[RuntimeSpec], filters: Sequence[str]) -> list[RuntimeSpec]:
-    base = next((index for index, spec in enumerate(specs) if spec.runtime_type.name == "torch"), None)
+    base = next((index for index, spec in enumerate(specs) if spec.name == "torch"), None)
     if base is None:
         return specs + matrix(filters, None)
     if specs[base].options.kv:

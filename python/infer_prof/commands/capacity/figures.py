@@ -11,7 +11,7 @@ from infer_prof.analysis import metrics, stats
 from infer_prof.commands.capacity.schema import Level, LoadMetric, LoadRequest
 from infer_prof.record.schema import Estimate, Repeat
 
-METRICS = ("ttft_s", "tpot_s", "itl_s", "latency_s")
+METRICS = tuple(metrics.TITLES)
 ATTAINMENT = 0.95
 _LEAST_SAMPLES = {"p25": 4, "p75": 4, "p90": 10, "p95": 20, "p99": 100}
 _LONG_GAP_STEPS = 3

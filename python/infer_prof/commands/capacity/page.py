@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from infer_prof.analysis.metrics import TITLES
 from infer_prof.commands.capacity import figures, limit
 from infer_prof.commands.capacity.schema import Data, Level, ServerCapacity
 from infer_prof.commands.capacity.section import levels_of
@@ -12,7 +13,6 @@ from infer_prof.pages.charts import label as tooltip
 from infer_prof.pages.text import ABSENT, count, counted, duration, joined, number, rounded, with_interval
 from infer_prof.views import overview
 
-_TITLES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "itl_s": "ITL", "latency_s": "latency"}
 _STATISTICS = ("median", "p90", "p95", "p99", "max")
 _FIGURES = ("requests", "errors", "output_tok_s", "goodput_req_s", "attainment", "meets_slo", "is_saturated")
 _CAUSES = ("most_in_flight", "most_decoding", "stall_share", "client_lag_s", "client_cpu")
@@ -61,7 +61,7 @@ def _met(row: dict[str, Any]) -> Text:
 
 def page(data: Data) -> Iterator[Block]:
     names, settings = _names(data), data["settings"]
-    limits = ", ".join(f"{_TITLES[f'{key}_s']} {duration(value)}" for key, value in settings["slo"].items())
+    limits = ", ".join(f"{TITLES[f'{key}_s']} {duration(value)}" for key, value in settings["slo"].items())
     servers = [
         (f"Server {names[each['runtime']]}".strip(), joined(each["runtime"], each["model"], each["version"]))
         for each in data["servers"]
@@ -104,7 +104,7 @@ def _tables(data: Data, names: dict[str, str]) -> Iterator[Block]:
     )
     spreads = [
         _row(level, names[level["runtime"]])
-        | {"metric": name, "_metric": _TITLES[name], "count": len(metric["samples"])}
+        | {"metric": name, "_metric": TITLES[name], "count": len(metric["samples"])}
         | {key: metric[key] for key in _STATISTICS}
         for level in levels
         for name, metric in level["metrics"].items()
@@ -129,7 +129,7 @@ def _tables(data: Data, names: dict[str, str]) -> Iterator[Block]:
 
 
 def charts(data: Data) -> Iterator[Chart]:
-    views = [each for name in _TITLES if (each := _view(data, name))]
+    views = [each for name in TITLES if (each := _view(data, name))]
     subtitle = "medians, with whiskers to p95 · the ring marks the most that meets the SLO"
     yield Chart("Latency against throughput", subtitle, views, is_wide=True)
 
@@ -143,7 +143,7 @@ def _view(data: Data, name: str) -> View | None:
         texts = [
             tooltip(
                 limit.title(each),
-                f"{number(each['output_tok_s'])} tok/s, {_TITLES[name]} {duration(metric['median'])}",
+                f"{number(each['output_tok_s'])} tok/s, {TITLES[name]} {duration(metric['median'])}",
                 f"in SLO: {with_interval(each['attainment'], rounded)}" if each["attainment"] else None,
             )
             for each, metric in points
@@ -160,5 +160,5 @@ def _view(data: Data, name: str) -> View | None:
         return None
     if most_s := data["settings"]["slo"].get(name.removesuffix("_s")):
         traces.append(guide(f"SLO: {duration(most_s)}", [0, reach * 1.05], [most_s] * 2))
-    axes = axis("output tokens a second", rangemode="tozero"), axis(f"{_TITLES[name]}, seconds", rangemode="tozero")
-    return view(_TITLES[name], traces, *axes)
+    axes = axis("output tokens a second", rangemode="tozero"), axis(f"{TITLES[name]}, seconds", rangemode="tozero")
+    return view(TITLES[name], traces, *axes)

@@ -65,7 +65,7 @@ def run(asked: Capacity, progress: Progress) -> Data:
     if data["status"] == "ok" and not any(level["requests"] > level["errors"] for level in data["levels"]):
         data["status"] = "failed"
     if names := dict.fromkeys(server["model"] for server in data["servers"] if server["model"]):
-        data["model"] = {"name": ", ".join(names), "architecture": None, "random_weights": False, "layers": []}
+        data["model"] = recording.served_model(name=", ".join(names))
     doubts.add(data)
     return data
 
@@ -73,12 +73,12 @@ def run(asked: Capacity, progress: Progress) -> Data:
 def _specs(asked: Capacity) -> list[RuntimeSpec]:
     given = options.listed(asked.runtimes) or ["ollama"] * str(asked.model).startswith("ollama:")
     specs = [registry.parse(str(each)) for each in given]
-    if not specs or not all(spec.runtime_type.is_server for spec in specs):
+    if not specs or not all(spec.is_server for spec in specs):
         raise InferProfError("capacity loads a server. Name one, with -r ollama:model=TAG or -r openai:url=URL.")
     for place, spec in enumerate(specs):
         if getattr(spec.options, "ids", None):
             raise InferProfError("capacity sends its prompts as text. Leave out the option ids.")
-        if spec.runtime_type.name == "openai":
+        if spec.name == "openai":
             specs[place] = replace(spec, options=replace(spec.options, ids=False))
     # Levels name their server by its label, as the report will hold it.
     return plan.labelled([replace(spec, label=privacy.scrub({"label": spec.label})["label"]) for spec in specs])
@@ -107,7 +107,7 @@ def _traffic(asked: Capacity) -> Traffic:
 def _blank(spec: RuntimeSpec) -> LoadedServer:
     return {
         "runtime": spec.label,
-        "kind": spec.runtime_type.name,
+        "kind": spec.name,
         "model": None,
         "version": None,
         "settings": {},
@@ -168,4 +168,4 @@ def _explain(data: Data, subject: Subject, device: devices.Device | None, progre
             ceilings.probe(machine, machine["threads"], [], progress)
             probed = floors.ceilings_at(machine, machine["threads"])
         nominal = device.bandwidth_gb_s if device else None
-        record["bandwidth_gb_s"] = max(probed["read"][-1]["samples"]) / 1e9 if probed else nominal
+        record["bandwidth_gb_s"] = floors.memory_bytes_s(probed) / 1e9 if probed else nominal

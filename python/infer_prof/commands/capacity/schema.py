@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from infer_prof.record.schema import Estimate, Repeat, ReportData
+from infer_prof.record.schema import Derived, Estimate, Repeat, ReportData
 
 Outcome = Literal["ok", "refused", "cut", "failed", "unfinished", "unsent"]
 Cause = Literal["slots", "prefill", "bandwidth", "decode", "queue", "errors", "client"]
@@ -48,26 +48,25 @@ class Level(TypedDict):
     timer_lags_s: list[float]
     client_cpu: float
     """The share of one core that the client took."""
-    # Derived
-    requests: NotRequired[int]
-    errors: NotRequired[int]
-    outcomes: NotRequired[dict[str, int]]
-    output_tok_s: NotRequired[float]
-    goodput_req_s: NotRequired[float]
-    attainment: NotRequired[Estimate | None]
+    requests: NotRequired[Derived[int]]
+    errors: NotRequired[Derived[int]]
+    outcomes: NotRequired[Derived[dict[str, int]]]
+    output_tok_s: NotRequired[Derived[float]]
+    goodput_req_s: NotRequired[Derived[float]]
+    attainment: NotRequired[Derived[Estimate | None]]
     """The share of `requests` that kept every limit."""
-    misses: NotRequired[dict[str, int]]
+    misses: NotRequired[Derived[dict[str, int]]]
     """By limit, of the requests that succeeded."""
-    is_saturated: NotRequired[bool]
+    is_saturated: NotRequired[Derived[bool]]
     """Whether the queue was still growing, so that the latencies measure the window's length."""
-    meets_slo: NotRequired[bool]
-    metrics: NotRequired[dict[str, LoadMetric | None]]
-    missing: NotRequired[dict[str, str]]
-    most_in_flight: NotRequired[int]
-    most_decoding: NotRequired[int]
-    stall_share: NotRequired[float | None]
+    meets_slo: NotRequired[Derived[bool]]
+    metrics: NotRequired[Derived[dict[str, LoadMetric | None]]]
+    missing: NotRequired[Derived[dict[str, str]]]
+    most_in_flight: NotRequired[Derived[int]]
+    most_decoding: NotRequired[Derived[int]]
+    stall_share: NotRequired[Derived[float | None]]
     """Of the time between tokens, what long gaps add just before another request's first token."""
-    client_lag_s: NotRequired[float]
+    client_lag_s: NotRequired[Derived[float]]
     """The 99th percentile of how late the client's timers and sends were."""
 
 
@@ -105,5 +104,4 @@ class ServerCapacity(TypedDict):
 class Data(ReportData):
     servers: list[LoadedServer]
     levels: list[Level]
-    # Derived
-    capacity: NotRequired[list[ServerCapacity]]
+    capacity: NotRequired[Derived[list[ServerCapacity]]]

@@ -7,7 +7,6 @@ from typing import Any
 from infer_prof.commands.capacity import figures, limit
 from infer_prof.commands.capacity.schema import Data as Data
 from infer_prof.commands.capacity.schema import Level
-from infer_prof.record.schema import Derived
 from infer_prof.record.trace_file import Track
 
 
@@ -21,11 +20,6 @@ def summarise(data: Data) -> None:
         for level in (levels := levels_of(data, server["runtime"])):
             figures.summarise(level, slo, server["alone"])
         data["capacity"].append(limit.of(server, levels, slo))
-
-
-def derived(data: Data) -> Derived:
-    yield ("capacity",), [data]
-    yield Level.__optional_keys__, data["levels"]
 
 
 def csv_tables(data: Data) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof.commands.check.section import CheckLogits
-from infer_prof.engine.likelihood import log_softmax
+from infer_prof.engine.likelihood import divergence
 
 
 def token_errors(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -26,8 +26,7 @@ def logit_errors(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> Ch
         error_square += float(np.square(ours - theirs).sum())
         size_square += float(np.square(theirs).sum())
         largest = max(largest, float(np.abs(ours - theirs).max()))
-        log_theirs = log_softmax(theirs)
-        kls.append(float((np.exp(log_theirs) * (log_theirs - log_softmax(ours))).sum()))
+        kls.append(divergence(ours, theirs))
     return {
         "relative_error": (error_square / (size_square or 1.0)) ** 0.5,
         "max_error": largest,

@@ -8,8 +8,8 @@ also set against its peers in the same pass, where the drift cancels and a much 
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from typing import Final, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from infer_prof.analysis import stats
 from infer_prof.commands.diff.schema import Change, DiffSection, Held
 from infer_prof.record.schema import Estimate
 
+METRICS = ("ttft_s", "tpot_s", "latency_s")
+"""The rates are the inverses of these times, so they would only repeat them."""
 LARGE_SHARE = 0.05
 """A part below this share of its pass is no peer, and fails no diff."""
 
@@ -38,6 +40,16 @@ _DRIFT_SPREADS = 2.0
 _SIDES: Final = ("new_samples", "old_samples")
 _Logs: TypeAlias = list[list[float]]
 """Logarithms of samples, for each of `_SIDES`."""
+
+
+def change_of(
+    scope: Any, phase: str | None, name: str, peers: str | None, times: Iterable[list[float]], shown_s: Iterable[float]
+) -> Change:
+    """`times` and `shown_s` each have the old side and then the new."""
+    old, new = map(list, times)
+    return Change(
+        scope=scope, phase=phase, name=name, peer_group=peers, old_samples=old, new_samples=new, reported_s=[*shown_s]
+    )
 
 
 def judge(diff: DiffSection) -> None:

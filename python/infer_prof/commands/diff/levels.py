@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from infer_prof.commands.capacity import limit
 from infer_prof.commands.capacity.section import Data
-from infer_prof.commands.diff.schema import Change, DiffSection, Held, Pair
+from infer_prof.commands.diff.changes import METRICS, change_of
+from infer_prof.commands.diff.schema import DiffSection, Held, Pair
 
 WORKLOAD_KEYS = ("slo", "prompt_tokens", "new_tokens", "prompts_sha256", "shared_prefix", "is_search")
-_METRICS = ("ttft_s", "tpot_s", "latency_s")
 _BLOCKS = 8
 
 
@@ -53,14 +53,11 @@ def _by_load(data: Data, runtime: str) -> dict[str, int]:
 def _add_pair(diff: DiffSection, label: str, before: Data, old_run: int, after: Data, new_run: int) -> None:
     old, new = before["levels"][old_run], after["levels"][new_run]
     changes = []
-    for name in _METRICS:
+    for name in METRICS:
         ours, theirs = old["metrics"][name], new["metrics"][name]
         if ours and theirs:
-            old_s, new_s = (list(_block_medians(each["samples"])) for each in (ours, theirs))
-            change = Change(
-                scope="metric", phase=None, name=name, peer_group=None, old_samples=old_s, new_samples=new_s
-            )
-            changes.append(change | {"reported_s": [ours["median"], theirs["median"]]})
+            samples = (list(_block_medians(each["samples"])) for each in (ours, theirs))
+            changes.append(change_of("metric", None, name, None, samples, (ours["median"], theirs["median"])))
         elif ours or theirs:
             diff["uncompared"].append(
                 f"{label} has {name} in only one report. {(old['missing'] | new['missing'])[name]}"

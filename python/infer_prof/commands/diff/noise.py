@@ -42,5 +42,5 @@ def _unrest(old: Ceilings, new: Ceilings) -> float:
 
 def _rates(ceilings: Ceilings, metric: str) -> list[float]:
     """Prefill is mostly bound by arithmetic, and decode by memory."""
-    arithmetic, memory = max(ceilings["peak"]["f32"]), max(ceilings["read"][-1]["samples"])
+    arithmetic, memory = floors.peaks(ceilings)["f32"], floors.memory_bytes_s(ceilings)
     return {"ttft_s": [arithmetic], "tpot_s": [memory]}.get(metric, [arithmetic, memory])

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from infer_prof.analysis import stats
+from infer_prof.analysis.metrics import TITLES
 from infer_prof.commands.diff.changes import fallen, has_failed, undecided
 from infer_prof.commands.diff.charts import charts as charts
 from infer_prof.commands.diff.schema import Change, DiffSection, Held, Pair, Side
@@ -28,7 +29,6 @@ from infer_prof.pages.text import counted, duration, joined, percent, rounded, w
 from infer_prof.record.names import grouped
 from infer_prof.record.schema import PHASES
 
-_METRIC_TITLES = {"ttft_s": "TTFT", "tpot_s": "TPOT", "latency_s": "latency"}
 _STYLES = {"slower": "bold red", "faster": "bold green"}
 _SHOWN_SHARE = 0.01
 _NAMED_CHANGES = 5
@@ -72,7 +72,7 @@ def _table(pair: Pair, name: str, changes: list[Change], shown: Callable[[Change
     return table(
         name,
         rows,
-        label("name", "", lambda row: _METRIC_TITLES.get(row["name"], row["name"]).replace("+", " +")),
+        label("name", "", lambda row: TITLES.get(row["name"], row["name"]).replace("+", " +")),
         *(Column("old_s", "old", duration), Column("new_s", "new", duration), Column("change", "change", estimate)),
         *[Column("relative", "against peers", estimate)] * any(row["relative"] for row in rows),
         label("verdict", "", verdict),
@@ -101,7 +101,7 @@ def _tables(pair: Pair) -> Iterator[Block]:
 
 
 def _named(change: Change) -> str:
-    name = " ".join(filter(None, (change["phase"], _METRIC_TITLES.get(change["name"], change["name"]))))
+    name = " ".join(filter(None, (change["phase"], TITLES.get(change["name"], change["name"]))))
     if change["relative"] and not stats.differs(change["change"], 0):
         return f"{name} {_signed(change['relative']['value'])} against its peers"
     return f"{name} {_signed(change['change']['value'])}"
@@ -143,7 +143,7 @@ def _verdict(diff: DiffSection) -> Iterator[Block]:
 def _left_open(metrics: list[Change]) -> str:
     if any(change["change"]["high"] is None for change in metrics):
         return "there are too few repeats."
-    mosts = (f"{_METRIC_TITLES[change['name']]} {_signed(change['most'] or 0)}" for change in metrics)
+    mosts = (f"{TITLES[change['name']]} {_signed(change['most'] or 0)}" for change in metrics)
     return f"the samples leave open up to {', '.join(mosts)}. Measure again on a quieter machine, with more repeats."
 
 

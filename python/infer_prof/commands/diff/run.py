@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +12,7 @@ import numpy as np
 from infer_prof import defaults
 from infer_prof.analysis import breakdown, comparison, stats
 from infer_prof.commands.diff import Diff, levels, noise
+from infer_prof.commands.diff.changes import METRICS, change_of
 from infer_prof.commands.diff.schema import Change, DiffSection, Pair, Side
 from infer_prof.commands.diff.section import Data
 from infer_prof.commands.result import Report, blaming_files, finish
@@ -21,8 +22,6 @@ from infer_prof.measure.flags import Progress
 from infer_prof.record import names
 from infer_prof.record.schema import PHASES, WORKLOAD_KEYS, Phase, ReportData, Run, Span
 
-# The rates are the inverses of these times, so they would only repeat them.
-_METRICS = ("ttft_s", "tpot_s", "latency_s")
 _MACHINE_KEYS = ("cpu", "cores", "usable_cpus", "cpu_quota", "isa", "os")
 _MODEL_KEYS = ("name", "architecture", "random_weights", "hidden_size", "vocab_size")
 # These say that the figures of a report are in doubt.
@@ -147,8 +146,8 @@ def _has_spread(change: Change) -> bool:
 def _pair(before: ReportData, after: ReportData, old_run: int, new_run: int) -> Pair:
     old, new = before["runs"][old_run], after["runs"][new_run]
     changes = [
-        _change("metric", None, name, None, (ours["samples"], theirs["samples"]), (ours["median"], theirs["median"]))
-        for name in _METRICS
+        change_of("metric", None, name, None, (ours["samples"], theirs["samples"]), (ours["median"], theirs["median"]))
+        for name in METRICS
         if (ours := old["metrics"][name]) and (theirs := new["metrics"][name])
     ]
     old_phases, new_phases = old["phases"] or {}, new["phases"] or {}
@@ -167,20 +166,6 @@ def _pair(before: ReportData, after: ReportData, old_run: int, new_run: int) -> 
     }
 
 
-def _change(
-    scope: Any,
-    phase: str | None,
-    name: str,
-    peers: str | None,
-    samples: Iterable[list[float]],
-    shown_s: Iterable[float],
-) -> Change:
-    old, new = map(list, samples)
-    return Change(
-        scope=scope, phase=phase, name=name, peer_group=peers, old_samples=old, new_samples=new, reported_s=[*shown_s]
-    )
-
-
 def _parts(name: str, old: Phase, new: Phase, fused: list[tuple[str, str]]) -> Iterator[Change]:
     def spans(phase: Phase, field: Literal["component", "layer"], wanted: list[Any]) -> list[Span]:
         return [span for span in phase["spans"] if span[field] in wanted]
@@ -192,10 +177,10 @@ def _parts(name: str, old: Phase, new: Phase, fused: list[tuple[str, str]]) -> I
         bound = breakdown.totals(spans(old, "component", group), old)["bound"]
         peer_group = f"products, {bound or 'unknown'} bound" if breakdown.PRODUCTS.intersection(group) else None
         samples = (_steadied(spans(phase, "component", group), phase) for phase in (old, new))
-        yield _change("component", name, "+".join(group), peer_group, samples, reported_s("component", group))
+        yield change_of("component", name, "+".join(group), peer_group, samples, reported_s("component", group))
     for layer in sorted({span["layer"] for span in old["spans"] if span["layer"] is not None}):
         samples = (breakdown.samples_of(spans(phase, "layer", [layer]), phase) for phase in (old, new))
-        yield _change("layer", name, f"L{layer}", "layers", samples, reported_s("layer", [layer]))
+        yield change_of("layer", name, f"L{layer}", "layers", samples, reported_s("layer", [layer]))
 
 
 def _steadied(spans: list[Span], phase: Phase) -> list[float]:
@@ -232,7 +217,7 @@ def _lacking(before: ReportData, after: ReportData, pairs: list[Pair]) -> Iterat
         old, new = before["runs"][pair["old_run"]], after["runs"][pair["new_run"]]
         if unlike := _unlike(old["settings"], new["settings"], WORKLOAD_KEYS[is_one_text:]):
             yield f"{pair['label']} did other work in NEW than in OLD: {', '.join(unlike)}."
-        for name in (name for name in _METRICS if bool(old["metrics"][name]) != bool(new["metrics"][name])):
+        for name in (name for name in METRICS if bool(old["metrics"][name]) != bool(new["metrics"][name])):
             yield f"{pair['label']} has {name} in only one report. {(old['missing'] | new['missing'])[name]}"
 
 

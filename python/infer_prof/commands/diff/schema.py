@@ -4,7 +4,7 @@ from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
-from infer_prof.record.schema import Estimate
+from infer_prof.record.schema import Derived, Estimate
 
 
 class Change(TypedDict):
@@ -21,18 +21,17 @@ class Change(TypedDict):
     """A metric's own, in place of the diff's."""
     drifts: NotRequired[list[float]]
     """The logarithms of how much slower the machine had become, by each ceiling that bears on a metric."""
-    # Derived
-    share: NotRequired[float | None]
+    share: NotRequired[Derived[float | None]]
     """Of its pass, or of all layers, on the side where that is larger. None for a metric."""
-    old_s: NotRequired[float]
-    new_s: NotRequired[float]
-    change: NotRequired[Estimate]
+    old_s: NotRequired[Derived[float]]
+    new_s: NotRequired[Derived[float]]
+    change: NotRequired[Derived[Estimate]]
     """New time / old time − 1."""
-    relative: NotRequired[Estimate | None]
+    relative: NotRequired[Derived[Estimate | None]]
     """The same, less the change of its peers in the pass."""
-    verdict: NotRequired[Literal["slower", "faster", "same", "unknown"]]
-    fails: NotRequired[bool]
-    most: NotRequired[float | None]
+    verdict: NotRequired[Derived[Literal["slower", "faster", "same", "unknown"]]]
+    fails: NotRequired[Derived[bool]]
+    most: NotRequired[Derived[float | None]]
     """A metric's largest slow-down that the samples leave open, at 95% on one side."""
 
 

@@ -1,4 +1,4 @@
-"""The section of a `draft` report, and its derived fields, which are the optional ones."""
+"""The section of a `draft` report, and its derived fields."""
 
 import math
 import statistics
@@ -25,10 +25,9 @@ class DraftTiming(TypedDict):
     """Why there are none."""
     wrong: bool
     """Whether the drafts were not the expected ones."""
-    # Derived
-    median_s: NotRequired[float | None]
-    p25_s: NotRequired[float | None]
-    p75_s: NotRequired[float | None]
+    median_s: NotRequired[Derived[float | None]]
+    p25_s: NotRequired[Derived[float | None]]
+    p75_s: NotRequired[Derived[float | None]]
 
 
 class DraftCell(TypedDict):
@@ -42,8 +41,7 @@ class DraftCell(TypedDict):
     index_bytes: int | None
     timings: dict[str, DraftTiming]
     """By method. `index_build` is paid once, and `round_trip` only copies."""
-    # Derived
-    overtakes_after: NotRequired[int | None]
+    overtakes_after: NotRequired[Derived[int | None]]
     """The steps after which the index has paid for its build, against the SIMD scan. None if it never does."""
 
 
@@ -93,19 +91,19 @@ class DraftPrompt(TypedDict):
     output: str | None
     """None without a tokenizer."""
     repeats: list[DraftRepeat]
-    # Derived. None where no pass followed the prefill; `acceptance` also where nothing was drafted.
-    new_tokens: NotRequired[int]
-    lossless: NotRequired[bool]
-    acceptance: NotRequired[float | None]
-    tokens_per_step: NotRequired[float | None]
-    draft_share: NotRequired[float | None]
+    # None where no pass followed the prefill; `acceptance` also where nothing was drafted.
+    new_tokens: NotRequired[Derived[int]]
+    lossless: NotRequired[Derived[bool]]
+    acceptance: NotRequired[Derived[float | None]]
+    tokens_per_step: NotRequired[Derived[float | None]]
+    draft_share: NotRequired[Derived[float | None]]
     """Of the passes, those with a draft."""
-    plain_tok_s: NotRequired[float | None]
-    drafted_tok_s: NotRequired[float | None]
-    step_s: NotRequired[dict[str, float] | None]
+    plain_tok_s: NotRequired[Derived[float | None]]
+    drafted_tok_s: NotRequired[Derived[float | None]]
+    step_s: NotRequired[Derived[dict[str, float] | None]]
     """The mean pass of drafted decoding, by `DRAFT_STAGES` and `other`."""
-    decode_speedup: NotRequired[Estimate | None]
-    total_speedup: NotRequired[Estimate]
+    decode_speedup: NotRequired[Derived[Estimate | None]]
+    total_speedup: NotRequired[Derived[Estimate]]
     """With the prefill."""
 
 
@@ -116,9 +114,8 @@ class DraftSection(TypedDict):
     prompts: list[DraftPrompt]
     """With a model."""
     weight_types: list[str]
-    # Derived
-    target: NotRequired[DraftTarget | None]
-    pass_costs: NotRequired[list[DraftPassCost]]
+    target: NotRequired[Derived[DraftTarget | None]]
+    pass_costs: NotRequired[Derived[list[DraftPassCost]]]
 
 
 class Data(ReportData):
@@ -136,14 +133,6 @@ def summarise(data: Data) -> None:
     is_wrong = any(timing["wrong"] for timing in _timings(section))
     if is_wrong or not all(prompt["lossless"] for prompt in section["prompts"]):
         data["status"] = "failed"
-
-
-def derived(data: Data) -> Derived:
-    section = data["draft"]
-    yield DraftSection.__optional_keys__, [section]
-    yield DraftCell.__optional_keys__, section["cells"]
-    yield DraftTiming.__optional_keys__, _timings(section)
-    yield DraftPrompt.__optional_keys__, section["prompts"]
 
 
 def _timings(section: DraftSection) -> list[DraftTiming]:

@@ -1,7 +1,6 @@
 """The page of `gemma`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from infer_prof.analysis.breakdown import giga_rate
 from infer_prof.commands.gemma.section import Data, OllamaInfo, Prediction
@@ -41,7 +40,12 @@ _PART_TITLES = {
     "layer_scalar": "Layer scalar",
     "kv_sharing": "K and V if unshared",
 }
-_GEMMA_4_ONLY_WORDS = ("Sliding ", "Partial ", " and scale")
+_OF_OTHER_FAMILIES = {
+    "embedding": "Embedding",
+    "rope_q": "RoPE on Q",
+    "rope_k": "RoPE on K",
+    "rope_global": "Global RoPE",
+}
 _PULL = "ollama pull gemma4:e2b"
 _SHOWN_PROMPT_LENGTH = 200
 
@@ -59,12 +63,8 @@ def page(data: Data) -> Iterator[Block]:
 
 
 def _parts(data: Data) -> Iterator[Block]:
-    def title(row: dict[str, Any]) -> str:
-        words: str = _PART_TITLES.get(row["part"], row["part"])
-        for word in _GEMMA_4_ONLY_WORDS if data["model"] and data["model"]["architecture"] != "gemma4" else ():
-            words = words.replace(word, "")
-        return words[0].upper() + words[1:]
-
+    is_gemma_4 = data["model"] and data["model"]["architecture"] == "gemma4"
+    titles = _PART_TITLES | ({} if is_gemma_4 else _OF_OTHER_FAMILIES)
     rows = [
         names.columns(data["runs"], 0)
         | {"part": part["name"], "layer": part["layer"], "seconds": part["seconds"], "efficiency": part["efficiency"]}
@@ -76,7 +76,11 @@ def _parts(data: Data) -> Iterator[Block]:
     yield table(
         "parts",
         rows,
-        *(label("part", of_row=title), Column("layer", "layer", "L{}".format), Column("seconds", "time", duration)),
+        *(
+            label("part", of_row=lambda row: titles.get(row["part"], row["part"])),
+            Column("layer", "layer", "L{}".format),
+            Column("seconds", "time", duration),
+        ),
         *(Column("gb_s", "GB/s", number), Column("gflop_s", "GFLOP/s", number), label("data_in", "data in")),
         Column("efficiency", "% of peak", components.of_peak),
     )

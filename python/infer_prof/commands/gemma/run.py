@@ -23,7 +23,7 @@ from infer_prof.measure.request_journal import RequestJournal
 from infer_prof.measure.settings import Settings
 from infer_prof.models import E2B, resolve
 from infer_prof.models.hub import HubError
-from infer_prof.models.tokenizer import NoTokenizerError
+from infer_prof.models.text.tokenizer import NoTokenizerError
 from infer_prof.record import privacy
 from infer_prof.runtimes import policies, registry
 from infer_prof.runtimes.memory import PeakMemory
@@ -94,10 +94,10 @@ def _find_ollama() -> OllamaInfo:
 
 
 def _references(asked: list[RuntimeSpec], ollama: OllamaInfo) -> list[RuntimeSpec]:
-    names = {spec.runtime_type.name for spec in asked}
+    names = {spec.name for spec in asked}
     specs = []
     if ollama["tag"] and "ollama" not in names:
-        specs.append(registry.parse(f"ollama:model={ollama['tag']}"))
+        specs.append(registry.spec_of("ollama", {"model": ollama["tag"]}))
     if "torch" not in names and importlib.util.find_spec("torch") and gpu_present():
         specs.append(registry.parse("torch"))
     return specs

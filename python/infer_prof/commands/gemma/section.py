@@ -14,18 +14,16 @@ class Part(Work):
     samples: list[float]
     working_set_bytes: int
     threads: int
-    # Derived
-    seconds: NotRequired[float]
-    in_cache: NotRequired[bool | None]
+    seconds: NotRequired[Derived[float]]
+    in_cache: NotRequired[Derived[bool | None]]
 
 
 class KvSharing(TypedDict):
     layers: int
     cache_bytes: int
     """What those layers would hold at the run's full context."""
-    # Derived
-    seconds: NotRequired[float]
-    weight_bytes: NotRequired[int]
+    seconds: NotRequired[Derived[float]]
+    weight_bytes: NotRequired[Derived[int]]
 
 
 class Candidate(TypedDict):
@@ -47,10 +45,9 @@ class Prediction(TypedDict):
     """Seconds for the one pass over the prompt."""
     layer_samples: list[float]
     """The part of each that was spent inside the layers."""
-    # Derived
-    latency_s: NotRequired[float]
-    queries_s: NotRequired[float]
-    layer_mean_s: NotRequired[float]
+    latency_s: NotRequired[Derived[float]]
+    queries_s: NotRequired[Derived[float]]
+    layer_mean_s: NotRequired[Derived[float]]
 
 
 class OllamaInfo(TypedDict):
@@ -76,12 +73,6 @@ def summarise(data: Data) -> None:
         prediction["latency_s"] = statistics.median(prediction["samples"])
         prediction["queries_s"] = 1 / prediction["latency_s"]
         prediction["layer_mean_s"] = statistics.median(prediction["layer_samples"]) / layers
-
-
-def derived(data: Data) -> Derived:
-    yield Part.__optional_keys__, data.get("parts", [])
-    yield KvSharing.__optional_keys__, [data.get("kv_sharing") or {}]
-    yield Prediction.__optional_keys__ - {"is_stand_in"}, [data.get("prediction", {})]
 
 
 def _parts(data: Data) -> None:

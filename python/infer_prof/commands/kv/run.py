@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from infer_prof import interrupts
 from infer_prof.commands.kv import MAX_SAMPLES, Kv, config, schedule
 from infer_prof.commands.kv.backends import open_backend, source_of
 from infer_prof.commands.kv.sampler import Finished, Key, Loaded, Origin, Planned, Sampler
@@ -14,7 +15,7 @@ from infer_prof.commands.kv.section import Data
 from infer_prof.commands.kv.tasks import Prompter, Task
 from infer_prof.engine.model import Model
 from infer_prof.errors import InferProfError
-from infer_prof.measure import interrupts, loading, recording, warnings
+from infer_prof.measure import loading, recording, warnings
 from infer_prof.measure.flags import Progress
 from infer_prof.pages.text import counted
 from infer_prof.record import privacy

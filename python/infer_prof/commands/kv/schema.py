@@ -5,7 +5,7 @@ from typing import Any
 from typing_extensions import NotRequired, TypedDict
 
 from infer_prof.record import privacy
-from infer_prof.record.schema import Estimate, Machine
+from infer_prof.record.schema import Derived, Estimate, Machine
 
 BASELINE = "none"
 PERPLEXITY = "perplexity"
@@ -293,10 +293,9 @@ class KvSection(TypedDict):
     trials: list[KvTrial]
     workers: NotRequired[list[KvWorker]]
     """Only on a cluster, as are `timings`."""
-    # Derived
-    timings: NotRequired[list[KvTiming]]
-    config_sha256: NotRequired[str]
-    tasks: NotRequired[list[KvTaskSummary]]
-    results: NotRequired[list[KvResult]]
-    choices: NotRequired[list[KvChoice]]
+    timings: NotRequired[Derived[list[KvTiming]]]
+    config_sha256: NotRequired[Derived[str]]
+    tasks: NotRequired[Derived[list[KvTaskSummary]]]
+    results: NotRequired[Derived[list[KvResult]]]
+    choices: NotRequired[Derived[list[KvChoice]]]
     """If several tasks can tell, the first is for them all."""

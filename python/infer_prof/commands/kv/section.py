@@ -22,7 +22,7 @@ from infer_prof.commands.kv.schema import (
 from infer_prof.record import privacy
 from infer_prof.record.bundle import Layout
 from infer_prof.record.names import grouped
-from infer_prof.record.schema import Derived, ReportData
+from infer_prof.record.schema import ReportData
 
 # Keeps a loss of exactly the limit, such as 1 in 20, within it.
 _ROUNDING = 1e-12
@@ -110,10 +110,6 @@ def guessing_tasks(data: Data) -> list[str]:
     tasks = {task["label"] for task in kv["config"]["tasks"] if task["metric"] == PERPLEXITY}
     plain = (result for result in kv["results"] if result["policy"] == BASELINE and result["task"] in tasks)
     return [result["task"] for result in plain if result["quality"]["value"] >= least]
-
-
-def derived(data: Data) -> Derived:
-    yield KvSection.__optional_keys__ - {"workers"}, [data["kv"]]
 
 
 def _samples(trials: list[KvTrial]) -> list[list[KvTrial]]:

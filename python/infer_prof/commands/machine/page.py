@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from infer_prof.analysis import floors
 from infer_prof.pages.blocks import Block, Column, Heading, bars, details, facts, label, table
 from infer_prof.pages.charts import Chart, axis, log_axis, plot, series
 from infer_prof.pages.text import counted, joined, number, size
@@ -21,8 +22,8 @@ def page(data: ReportData) -> Iterator[Block]:
         yield from _ceilings(every[0])
     elif every:
         best = [
-            {"threads": each["threads"], "read_gb_s": max(each["read"][-1]["samples"]) / 1e9}
-            | {f"{kind}_gflop_s": max(samples) / 1e9 for kind, samples in each["peak"].items()}
+            {"threads": each["threads"], "read_gb_s": floors.memory_bytes_s(each) / 1e9}
+            | {f"{kind}_gflop_s": peak / 1e9 for kind, peak in floors.peaks(each).items()}
             for each in every
         ]
         peaks = (Column(f"{kind}_gflop_s", kind, number) for kind in every[0]["peak"])

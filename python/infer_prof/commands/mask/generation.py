@@ -21,7 +21,7 @@ from infer_prof.engine.model import Model
 from infer_prof.errors import InferProfError
 from infer_prof.measure.flags import Progress
 from infer_prof.models import Source
-from infer_prof.models.chat import render_chat
+from infer_prof.models.text.chat import render_chat
 
 Rule = Literal["budget", "prefix"]
 

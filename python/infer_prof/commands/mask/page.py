@@ -146,7 +146,7 @@ def _generation(generation: MaskGeneration, budget: int) -> Iterator[Block]:
     outputs = grouped(generation["outputs"], lambda output: output["rule"])
     yield Heading("Outputs", "the first under each rule")
     yield facts(
-        (RULES[rule].split()[0].capitalize(), _output(output))
+        ("With" if rule == "budget" else "Without", _output(output))
         for rule, own in sorted(outputs.items())
         for output in own[:_SHOWN_OUTPUTS]
     )

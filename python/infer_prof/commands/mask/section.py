@@ -13,11 +13,10 @@ from infer_prof.record.schema import Derived, ReportData
 class MaskTiming(TypedDict):
     samples: list[float]
     """Seconds for each step that was really run."""
-    # Derived
-    median: NotRequired[float]
-    p25: NotRequired[float]
-    p75: NotRequired[float]
-    p99: NotRequired[float]
+    median: NotRequired[Derived[float]]
+    p25: NotRequired[Derived[float]]
+    p75: NotRequired[Derived[float]]
+    p99: NotRequired[Derived[float]]
 
 
 class MaskCell(TypedDict):
@@ -32,13 +31,12 @@ class MaskCell(TypedDict):
     """For each step of apply: the 64-byte lines that hold a forbidden token, and each row's bitmask."""
     write_samples: list[float]
     """Bytes a second in filling as many bytes as the logits have, just before and after apply."""
-    # Derived
-    step_s: NotRequired[float]
-    row_s: NotRequired[float]
-    argmax_row_s: NotRequired[float]
-    floor_s: NotRequired[float]
-    meets_target: NotRequired[bool]
-    near_floor: NotRequired[bool]
+    step_s: NotRequired[Derived[float]]
+    row_s: NotRequired[Derived[float]]
+    argmax_row_s: NotRequired[Derived[float]]
+    floor_s: NotRequired[Derived[float]]
+    meets_target: NotRequired[Derived[bool]]
+    near_floor: NotRequired[Derived[bool]]
 
 
 class MaskBuild(TypedDict):
@@ -53,8 +51,7 @@ class MaskBuild(TypedDict):
     """The most that the engine had allocated for it while it was built."""
     samples: list[float]
     """Seconds to compile it and find `min_budget`."""
-    # Derived
-    seconds: NotRequired[float]
+    seconds: NotRequired[Derived[float]]
 
 
 class MaskGrid(TypedDict):
@@ -111,8 +108,7 @@ class MaskGeneration(TypedDict):
     automaton: MaskBuild
     prompt_tokens: int
     outputs: list[MaskOutput]
-    # Derived
-    rules: NotRequired[list[MaskRule]]
+    rules: NotRequired[Derived[list[MaskRule]]]
 
 
 class MaskSection(TypedDict):
@@ -140,15 +136,6 @@ def summarise(data: Data) -> None:
         if data["status"] != "interrupted":
             is_kept = all(each["complete"] and each["valid"] for each in outputs if each["rule"] == "budget")
             data["status"] = "ok" if is_kept else "failed"
-
-
-def derived(data: Data) -> Derived:
-    mask = data["mask"]
-    cells = mask["grid"]["cells"] if mask["grid"] else []
-    yield MaskBuild.__optional_keys__, _builds(mask)
-    yield MaskCell.__optional_keys__, cells
-    yield MaskTiming.__optional_keys__, [timing for cell in cells for timing in cell["timings"].values()]
-    yield ("rules",), [mask["generation"] or {}]
 
 
 def _builds(mask: MaskSection) -> list[MaskBuild]:

@@ -24,14 +24,10 @@ Row = dict[str, Any]
 def _titled(data: Data) -> list[tuple[Row, str]]:
     """Each with what tells it from the others. A device's figures are left out if its name alone does that."""
     rows: list[Any] = data["predictions"]
-    given = {row["device"] for row in rows}
-    is_brief = len({name.partition(":")[0] for name in given}) == len(given)
+    is_brief = len({row["device_title"] for row in rows}) == len({row["device"] for row in rows})
     keys = [key for key in _KEYS if len({row[key] for row in rows}) > 1]
-
-    def word(row: Row, key: str) -> str:
-        return names.without_folders(row[key].partition(":")[0] if key == "device" and is_brief else row[key])
-
-    return [(row, ", ".join(word(row, key) for key in keys)) for row in rows]
+    keys = ["device_title" if key == "device" and is_brief else key for key in keys]
+    return [(row, ", ".join(names.without_folders(row[key]) for key in keys)) for row in rows]
 
 
 def _start(each: Row, title: str) -> dict[str, Any]:
@@ -45,11 +41,7 @@ def _fit(row: dict[str, Any]) -> TextLike:
 
 
 def page(data: Data) -> Iterator[Block]:
-    settings, model, titled = (
-        data["settings"],
-        data["model"],
-        _titled(data),
-    )
+    settings, model, titled = data["settings"], data["model"], _titled(data)
     shared = [
         (key.capitalize(), values.pop()) for key in _KEYS if len(values := {each[key] for each, _ in titled}) == 1
     ]

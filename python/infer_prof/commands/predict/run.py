@@ -4,12 +4,12 @@ import itertools
 from dataclasses import asdict
 from typing import Any
 
-from infer_prof import defaults, host, options
+from infer_prof import host, options
 from infer_prof.analysis import metrics
 from infer_prof.commands import kinds
 from infer_prof.commands.predict import Predict
 from infer_prof.commands.predict.section import Data
-from infer_prof.context import positions, require_context
+from infer_prof.context import default_prompt_tokens
 from infer_prof.errors import InferProfError
 from infer_prof.measure import loading, plan, recording, timing, warnings
 from infer_prof.measure.flags import Progress
@@ -21,6 +21,7 @@ from infer_prof.prediction.work import Work
 from infer_prof.record.predictions import DOES_NOT_FIT, SpeedPrediction
 from infer_prof.runtimes import policies, registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
+from infer_prof.runtimes.refusals import require_room
 
 _MAX_PREDICTIONS = 256
 _CHECK_REPEAT = 3
@@ -41,11 +42,9 @@ def run(asked: Predict, progress: Progress) -> Data:
             f"That makes {len(cases)} predictions, and the limit is {_MAX_PREDICTIONS}. Ask for fewer."
         )
     limit = source.spec.context_length
-    prompt_tokens = asked.prompt_tokens or max(
-        min(defaults.PROMPT_TOKENS, limit - positions(asked.depth, asked.new_tokens)), 1
-    )
-    require_context(limit, asked.depth + prompt_tokens, asked.new_tokens, "Lower -d, -p or -n.")
+    prompt_tokens = asked.prompt_tokens or default_prompt_tokens(limit, asked.depth, asked.new_tokens)
     workload = Workload(prompt_tokens, asked.new_tokens, asked.depth, asked.batch, threads)
+    require_room(limit, workload, prompt_tokens)
 
     data: Data = recording.begin(
         "predict", {"model": source.argument, "check": asked.check, **asdict(workload)}, threads
@@ -66,12 +65,12 @@ def run(asked: Predict, progress: Progress) -> Data:
 
 def _own_model(spec: RuntimeSpec) -> str | None:
     name: str | None = getattr(spec.options, "model", None)
-    return name and (f"ollama:{name.removeprefix('ollama:')}" if spec.runtime_type.is_server else name)
+    return name and (f"ollama:{name.removeprefix('ollama:')}" if spec.is_server else name)
 
 
 def _specs(asked: Predict, device: devices.Device) -> list[RuntimeSpec]:
     specs = plan.specs_of(asked.runtimes) or [registry.parse("native" if device.kind == "cpu" else "llama.cpp")]
-    if any(spec.runtime_type.name == "openai" for spec in specs):
+    if any(spec.name == "openai" for spec in specs):
         raise InferProfError("openai is an interface, which says nothing of speed. Use -r llama.cpp for llama-server.")
     return policies.with_policies(specs, asked.kv)
 

@@ -18,13 +18,14 @@ from infer_prof.prediction.work import Work
 from infer_prof.record.predictions import Diagnosis
 from infer_prof.record.schema import Run
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
+from infer_prof.runtimes.servers.endpoint import is_loopback
 
 _SMALLER, _LEAST_SAVING = "q4_k_m", 1.3
 
 
 def run(asked: Profile, progress: Progress) -> Data:
     planned = plan.make(asked, plan.specs_of(asked.runtimes))
-    servers = {spec.label: spec for spec in planned.specs if spec.runtime_type.is_server}
+    servers = {spec.label: spec for spec in planned.specs if spec.is_server}
     device = None if asked.device is None else devices.parse(asked.device, kinds.load)
     if device and not servers:
         raise InferProfError("--device says what a server runs on. Add -r ollama or -r openai, or use predict.")
@@ -61,7 +62,7 @@ def _diagnose(
     predictor: Predictor,
 ) -> None:
     settings, source = done["settings"], _source(model, done)
-    is_local = urlsplit(settings["url"]).hostname in ("localhost", "127.0.0.1", "::1")
+    is_local = is_loopback(urlsplit(settings["url"]).hostname or "")
     if device is None and not (is_local and settings["device"] in ("cpu", None)):
         raise InferProfError("It does not run on this machine's CPU. Name its device with --device.")
     repeat = done["repeats"][len(done["repeats"]) // 2]

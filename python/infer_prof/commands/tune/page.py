@@ -13,8 +13,6 @@ from infer_prof.record import names
 from infer_prof.views import overview
 
 _FIRST_TRIALS = 10
-# A page has spelt out every control character.
-_LINE_END = "\\n"
 
 
 def _title(trial: Trial) -> str:
@@ -59,7 +57,7 @@ def page(data: Data) -> Iterator[Block]:
         )
     else:
         yield note("No other setting was shown to be faster, so keep the start.", "")
-    lines = tune["command"].split(_LINE_END) if tune["runtime"].startswith("ollama") else [tune["command"]]
+    lines = tune["lines"]
     words = "Save this as Modelfile, and run: ollama create NAME" if len(lines) > 1 else "To use these settings:"
     yield Facts([Fact((), text(words * (not index)), line) for index, line in enumerate(lines)])
 

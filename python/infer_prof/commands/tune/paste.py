@@ -15,19 +15,19 @@ def _shell(words: Iterable[object]) -> str:
     return retest.joined(privacy.scrub([str(word) for word in words]))
 
 
-def line(spec: RuntimeSpec, setup: Setup, workload: Workload, facts: Facts, source: Source | None) -> str:
+def lines(spec: RuntimeSpec, setup: Setup, workload: Workload, facts: Facts, source: Source | None) -> list[str]:
     """The line, or the Modelfile, that gives these settings."""
-    own, name = spec.options, spec.runtime_type.name
+    own, name = spec.options, spec.name
     model = getattr(own, "model", None) or setup.model or "MODEL"
     if name == "ollama":
         values = {"num_thread": facts.threads, "num_batch": own.batch_size, "num_gpu": own.gpu_layers}
         values |= {"draft_num_predict": own.draft_tokens or None, "num_ctx": facts.settings["context_tokens"]}
-        lines = (f"PARAMETER {key} {value}" for key, value in values.items() if value is not None)
-        return "\n".join([f"FROM {facts.model['name'].removeprefix('ollama:')}", *lines])
+        settings = (f"PARAMETER {key} {value}" for key, value in values.items() if value is not None)
+        return [f"FROM {facts.model['name'].removeprefix('ollama:')}", *settings]
     if name != "llama.cpp":
         sizes = ["-p", workload.prompt_tokens, "-n", workload.new_tokens, "-d", workload.depth]
         words = ["infer-prof", "bench", model, "-r", spec.label, "-t", facts.threads, *sizes]
-        return _shell(words + ["--random-weights"] * setup.random_weights)
+        return [_shell(words + ["--random-weights"] * setup.random_weights)]
     is_path = files.is_there(files.expanded(model))
     place = (
         ["-hf", model]
@@ -37,4 +37,4 @@ def line(spec: RuntimeSpec, setup: Setup, workload: Workload, facts: Facts, sour
     words = ["llama-server", *place, "-t", facts.threads, "-b", max(own.batch_size, 2048), "-ub", own.batch_size]
     words += ["-fa", "on" if facts.settings["flash_attn"] else "off", "-ngl", facts.settings["gpu_layers"]]
     words += ["-ctk", own.kv_type, "-ctv", own.kv_type] * (own.kv_type != "f16") + ["--no-mmap"] * (not own.mmap)
-    return _shell(words)
+    return [_shell(words)]

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -16,14 +16,13 @@ from infer_prof import defaults, host
 from infer_prof.commands.tune import Tune, paste, section
 from infer_prof.commands.tune.section import Confirmation, Data, Trial, Tuning
 from infer_prof.commands.tune.space import KEPT, LOSSY, Choice, Space
-from infer_prof.commands.tune.subject import Subject
+from infer_prof.commands.tune.subject import Pool, Subject
 from infer_prof.errors import InferProfError
 from infer_prof.measure import plan, recording, texts, warnings
 from infer_prof.measure.flags import Progress
 from infer_prof.measure.settings import Settings
 from infer_prof.models import Source, resolve
 from infer_prof.record import privacy
-from infer_prof.runtimes.process import ProcessWorker
 from infer_prof.runtimes.protocol import Facts, RuntimeSpec
 from infer_prof.runtimes.worker import Failure
 
@@ -41,11 +40,11 @@ _LOSS_TOKENS, _LOSS_CHARACTERS = 256, 4096
 
 def run(asked: Tune, progress: Progress) -> Data:
     specs = plan.specs_of(asked.runtime)
-    if len(specs) != 1 or specs[0].written is None or specs[0].runtime_type.name == "openai":
+    if len(specs) != 1 or specs[0].written is None or specs[0].name == "openai":
         raise InferProfError("tune takes one of native, llama.cpp, ollama and torch. For llama-server, use llama.cpp.")
     if asked.max_loss is not None and asked.random_weights:
         raise InferProfError("Random weights have no quality to lose. Leave out --random-weights or --max-loss.")
-    if asked.max_loss is not None and specs[0].runtime_type.is_server:
+    if asked.max_loss is not None and specs[0].is_server:
         raise InferProfError("Ollama shows no logits to measure a loss by. Tune its file with -r llama.cpp.")
     own = ("prompt_tokens", "new_tokens", "depth", "threads", "prompt", "random_weights")
     planned = plan.make(Settings(asked.model, **{key: getattr(asked, key) for key in own}), specs)
@@ -56,31 +55,18 @@ def run(asked: Tune, progress: Progress) -> Data:
     }
     settings |= {"seconds": asked.seconds, "max_loss": asked.max_loss, "load_noise": defaults.LOAD_NOISE}
     data: Data = recording.begin("tune", settings, planned.setup.threads) | {"model": planned.model}
-    spare: list[ProcessWorker] = []
-    try:
-        search = _Search(asked, planned, specs[0], data, progress, spare)
+    with closing(Pool()) as pool:
+        search = _Search(asked, planned, data, progress, pool)
         with recording.keeping_finished(data, lambda: True):
             search.explore()
             search.confirm()
-    finally:
-        for worker in spare:
-            with suppress(Failure):
-                worker.stop(1)
     data["tune"] = search.result()
     return data
 
 
 class _Search:
-    def __init__(
-        self,
-        asked: Tune,
-        planned: plan.Plan,
-        start: RuntimeSpec,
-        data: Data,
-        progress: Progress,
-        spare: list[ProcessWorker],
-    ) -> None:
-        self._subject = partial(Subject, text=asked.prompt, spare=spare)
+    def __init__(self, asked: Tune, planned: plan.Plan, data: Data, progress: Progress, pool: Pool) -> None:
+        self._subject, start = partial(Subject, text=asked.prompt, pool=pool), planned.specs[0]
         self._asked, self._data, self._progress, self._begun_s = asked, data, progress, time.monotonic()
         self._trials: list[Trial] = []
         self._choices: list[Choice] = []
@@ -230,19 +216,13 @@ class _Search:
     def result(self) -> Tuning:
         found = self._confirmation
         index = found["trial"] if found and section.is_gain(section.tried_speedup(found, defaults.LOAD_NOISE)) else 0
-        command = paste.line(*self._space.settings(self._choices[index]), self._facts[index], self._space.source)
+        lines = paste.lines(*self._space.settings(self._choices[index]), self._facts[index], self._space.source)
         runtime, threads = self._trials[index]["runtime"], self._trials[index]["threads"]
-        return {
-            "runtime": runtime,
-            "threads": threads,
-            "command": command,
-            "trials": self._trials,
-            "confirmation": found,
-        }
+        return Tuning(runtime=runtime, threads=threads, lines=lines, trials=self._trials, confirmation=found)
 
 
 def _source(start: RuntimeSpec, planned: plan.Plan, facts: Facts) -> Source | None:
-    name = facts.model["name"] if start.runtime_type.is_server else start.options.model or planned.setup.model
+    name = facts.model["name"] if start.is_server else start.options.model or planned.setup.model
     with suppress(InferProfError):  # Another machine's Ollama has a store of its own.
         return resolve(str(name))
     return None

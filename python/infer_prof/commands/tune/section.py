@@ -32,14 +32,16 @@ class Tuning(TypedDict):
     runtime: str
     threads: int
     """The best trial's, if it was confirmed, and otherwise the start's."""
-    command: str
+    lines: list[str]
+    """The one for a shell, or those of a Modelfile."""
     trials: list[Trial]
     """The first is the start."""
     confirmation: Confirmation | None
-    # Derived
-    speedup: NotRequired[Estimate]
+    command: NotRequired[Derived[str]]
+    """The lines as one text."""
+    speedup: NotRequired[Derived[Estimate]]
     """Of what is advised, so exactly 1 if that is the start."""
-    tried_speedup: NotRequired[Estimate | None]
+    tried_speedup: NotRequired[Derived[Estimate | None]]
     """Of the best trial, whether it is advised or not."""
 
 
@@ -59,9 +61,6 @@ def is_gain(speedup: Estimate | None) -> bool:
 
 def summarise(data: Data) -> None:
     tune = data["tune"]
+    tune["command"] = "\n".join(tune["lines"])
     tried = tune["tried_speedup"] = tried_speedup(tune["confirmation"], data["settings"]["load_noise"])
     tune["speedup"] = tried.copy() if tried and is_gain(tried) else Estimate(value=1.0, low=1.0, high=1.0)
-
-
-def derived(data: Data) -> Derived:
-    yield Tuning.__optional_keys__, [data["tune"]]

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from infer_prof import defaults, host
+from infer_prof.analysis import floors
 from infer_prof.errors import InferProfError
 from infer_prof.measure import ceilings
 from infer_prof.measure.flags import Progress
@@ -48,9 +49,8 @@ class Space:
     @cached_property
     def values(self) -> dict[str, list[str]]:
         """Setting -> its other values, the likeliest gains first."""
-        name, used, cpus = self.start.runtime_type.name, self.facts.settings, len(host.usable_cpus())
-        cores = host.default_threads()
-        counts = {cores, host.performance_cores(), cores // 2, 3 * cores // 4, int(min(cpus, host.cpu_quota() or cpus))}
+        name, used, cores = self.start.name, self.facts.settings, host.default_threads()
+        counts = {cores, host.performance_cores(), cores // 2, 3 * cores // 4, int(floors.cpus_of(self.machine))}
         values: dict[str, tuple[Any, list[Any]]] = {"threads": (self.facts.threads, sorted(counts - {0}, reverse=True))}
         if name in ("llama.cpp", "ollama"):
             whole = self._whole_batch
@@ -134,7 +134,7 @@ class Space:
         work = self._work(spec)
         # A server holds the weights already.
         needs = memory.needs(work, workload)
-        if (needed := needs["total"] - spec.runtime_type.is_server * needs["weights"]) > host.available_memory_bytes():
+        if (needed := needs["total"] - spec.is_server * needs["weights"]) > host.available_memory_bytes():
             return f"It needs {size(needed)} of memory, which is not free."
         if workload.threads >= (cores := host.default_threads()) or best_s < _WORTH_A_PROBE_S:
             return None

@@ -1,6 +1,6 @@
 """One set of settings in a worker process, so that a crash ends only its trial."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,28 @@ from infer_prof.runtimes.worker import Failure
 _CLOSE_GRACE_S = 10.0
 
 
+class Pool:
+    """Idle processes. To start one can take longer than a trial."""
+
+    def __init__(self) -> None:
+        self._idle: list[ProcessWorker] = []
+
+    def take(self) -> ProcessWorker:
+        return self._idle.pop() if self._idle else ProcessWorker()
+
+    def give_back(self, worker: ProcessWorker, *, is_reusable: bool) -> None:
+        with ExitStack() as unless_kept, suppress(Failure):
+            unless_kept.callback(worker.stop, _CLOSE_GRACE_S)
+            if is_reusable:
+                worker.call("close")
+                self._idle.append(worker)
+                unless_kept.pop_all()
+
+    def close(self) -> None:
+        while self._idle:
+            self.give_back(self._idle.pop(), is_reusable=False)
+
+
 @dataclass
 class Subject:
     """Its methods raise `Failure`."""
@@ -20,8 +42,7 @@ class Subject:
     setup: Setup
     workload: Workload
     text: str | None
-    spare: list[ProcessWorker]
-    """Idle processes. To start one can take longer than a trial."""
+    pool: Pool
     _worker: ProcessWorker | None = None
 
     def call(self, method: str, *args: object) -> Any:
@@ -35,13 +56,13 @@ class Subject:
     def request(self) -> float:
         """The time of a whole one. An answer that a server ended early is taken on to its full length."""
         if self._worker is None:
-            self._worker = self.spare.pop() if self.spare else ProcessWorker()
+            self._worker = self.pool.take()
             self.call("open", self.spec, self.setup)
             is_cold = self.call("load").is_cold
             self.call("prepare", self.workload)
             if is_cold:
                 self.request()
-        sample: Sample = self.call("run", fresh_request(self.workload, self.text, self.spec.runtime_type.is_server))
+        sample: Sample = self.call("run", fresh_request(self.workload, self.text, self.spec.is_server))
         first_s, last_s = sample.arrivals_s[0], sample.arrivals_s[-1]
         if sample.new_tokens == 1 < self.workload.new_tokens:
             raise Failure("The model stopped at its first token. Give a --prompt that it answers at length.")
@@ -56,22 +77,10 @@ class Subject:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            if kind is None:
-                self._release()
-        finally:
-            self.stop()
+        # torch keeps its settings for as long as its process lives.
+        self.stop(is_reusable=kind is None and self.spec.name != "torch")
 
-    def _release(self) -> None:
-        """torch keeps its settings for as long as its process lives."""
-        if self._worker and self.spec.runtime_type.name != "torch":
-            with suppress(Failure):
-                self.call("close")
-                self.spare.append(self._worker)
-                self._worker = None
-
-    def stop(self) -> None:
+    def stop(self, *, is_reusable: bool = False) -> None:
         worker, self._worker = self._worker, None
-        with suppress(Failure):
-            if worker:
-                worker.stop(_CLOSE_GRACE_S)
+        if worker:
+            self.pool.give_back(worker, is_reusable=is_reusable)

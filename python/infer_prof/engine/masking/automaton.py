@@ -16,7 +16,7 @@ from infer_prof.engine.masking import arrays, tokens
 from infer_prof.engine.masking.arrays import Ints
 from infer_prof.engine.masking.schema import document_of
 from infer_prof.errors import InferProfError
-from infer_prof.options import whole
+from infer_prof.options import is_unicode, whole
 
 MAX_VOCAB_SIZE = 1 << 24
 # Of a visit to every state. Each takes a few nanoseconds.
@@ -157,14 +157,7 @@ class Automaton:
 
     def advance(self, states: ArrayLike, tokens: ArrayLike, remaining: ArrayLike) -> Ints:
         """The states after `tokens`. A token that was not allowed is an error. So is a stop id: it ends a row."""
-        if type(states) is type(tokens) is type(remaining) is np.ndarray:
-            try:  # The checks below take longer than the work.
-                return self._core.advance(states, tokens, remaining)
-            except (TypeError, ValueError, InferProfError):
-                pass
-        at = arrays.per_row("states", states)
-        chosen, left = arrays.per_row("tokens", tokens, len(at)), arrays.per_row("remaining", remaining, len(at))
-        return self._core.advance(at, chosen, left)
+        return self._core.advance(*map(arrays.per_row, ("states", "tokens", "remaining"), (states, tokens, remaining)))
 
     def __repr__(self) -> str:
         return f"<Automaton: {self.vocab_size} tokens, smallest budget {self.min_budget}>"
@@ -191,7 +184,7 @@ def _ids(name: str, values: Any, limit: int) -> tuple[int, ...]:
 def check_regex(regex: object) -> None:
     if not isinstance(regex, str):
         raise InferProfError(f"The regex must be a str, not {type(regex).__name__}.")
-    if any("\ud800" <= char <= "\udfff" for char in regex):
+    if not is_unicode(regex):
         raise InferProfError("The regex is not valid Unicode. Give it in UTF-8.")
 
 

@@ -13,7 +13,7 @@ import tokenizers
 from infer_prof import _core
 from infer_prof.errors import InferProfError
 from infer_prof.models import Source, resolve
-from infer_prof.models.tokenizer import Backend
+from infer_prof.models.text.tokenizer import Backend
 
 # Reading a vocabulary takes far longer than compiling a schema, so the last few are kept.
 _KEPT = 2

@@ -16,7 +16,7 @@ from infer_prof import host
 from infer_prof.defaults import GGML_BATCH_SIZE, GGML_CONTEXT_STEP
 from infer_prof.engine import likelihood
 from infer_prof.errors import InferProfError, ModelError
-from infer_prof.models import GgufSource, resolve
+from infer_prof.models import GgufSource
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, Request, Runtime, Sample, Setup, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_room, require_stored_weights
@@ -67,9 +67,7 @@ class LlamaCppRuntime(Runtime[LlamaCppOptions]):
             ) from None
         from infer_prof.runtimes.llama_cpp import context, ggml, laps
 
-        argument = options.model or setup.model
-        source = resolve(argument) if argument else None
-        if not isinstance(source, GgufSource):
+        if not isinstance(source := self._source_of(options.model), GgufSource):
             raise Unavailable("llama.cpp needs a GGUF file. Name one, as in -r llama.cpp:model=FILE.gguf.")
         if options.model is None and setup.random_weights:
             require_stored_weights(self.name, setup, None)

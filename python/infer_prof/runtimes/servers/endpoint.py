@@ -23,7 +23,7 @@ T = TypeVar("T")
 Reads: TypeAlias = Iterable[tuple[float, bytes]]
 """The pieces of an answer's body, live or recorded, each with the time at which it came."""
 
-_CONNECT_TIMEOUT_S = 3.0
+CONNECT_TIMEOUT_S = 3.0
 _MAX_MESSAGE_BYTES = 16 << 20
 # A server may cut a token's text into several chunks.
 _CHUNKS_A_TOKEN, _SPARE_CHUNKS = 16, 1024
@@ -61,13 +61,13 @@ class Endpoint:
             )
         self.url = str(base.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
         """Without credentials, for messages and reports."""
-        self.is_local = _is_loopback(base.host)
+        self.is_local = is_loopback(base.host)
         port = base.port or {"http": 80, "https": 443}[base.scheme]
         self.address = f"{'127.0.0.1' if self.is_local else base.host}:{port}"
         self._base, self.timeout_s, self._remedy, self._key = base, timeout_s, remedy, key
         self._client = httpx.Client(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)),
+            timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S)),
             # A proxy from the environment would look for this machine's server on its own loopback.
             trust_env=not self.is_local,
         )
@@ -225,7 +225,7 @@ def _json_object(data: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

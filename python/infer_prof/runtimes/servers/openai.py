@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from infer_prof.errors import InferProfError
-from infer_prof.models import Source, resolve
+from infer_prof.models import Source
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, Request, RunFailed, Sample, Setup, Unavailable, Workload
 from infer_prof.runtimes.refusals import require_stored_weights
@@ -125,7 +125,7 @@ class OpenAIRuntime(server.ServerRuntime[OpenAIOptions]):
         """Ids give exact counts. Unless they are asked for, they are not worth a download."""
         reason = "MODEL is not given"
         try:
-            source = resolve(self.setup.model) if self.setup.model else None
+            source = self._source_of(None)
             if source is not None and (self.options.ids or source.weights_cached()):
                 self.complete([source.vocab_size - 1, source.bos_id or 0], 1)
                 return source

@@ -17,9 +17,8 @@ import h11
 import httpx
 
 from infer_prof.runtimes.protocol import RunFailed, Unavailable
-from infer_prof.runtimes.servers.endpoint import CutShort, Endpoint, Refused
+from infer_prof.runtimes.servers.endpoint import CONNECT_TIMEOUT_S, CutShort, Endpoint, Refused
 
-_CONNECT_TIMEOUT_S = 3.0
 # For a server that leaves the connection open, though it was asked to close it.
 _LAST_CHUNK, _DONE = b"\n0\r\n\r\n", re.compile(rb"\ndata: ?\[DONE\]\r?\n\r?\n")
 _REFUSAL_WAIT_S = 0.1
@@ -38,7 +37,7 @@ class Link:
         url, is_secure = request.url, request.url.scheme == "https"
         self.endpoint, self.path = endpoint, path
         try:
-            with socket.create_connection((url.host, url.port or (443 if is_secure else 80)), _CONNECT_TIMEOUT_S) as to:
+            with socket.create_connection((url.host, url.port or (443 if is_secure else 80)), CONNECT_TIMEOUT_S) as to:
                 host, port = to.getpeername()[:2]
         except OSError as error:
             message = f"Can't reach {endpoint.url} without a proxy ({error}). Run this where it can be reached."

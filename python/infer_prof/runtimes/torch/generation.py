@@ -10,12 +10,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CompileConfig, StaticCache
 
+from infer_prof.errors import cause_of
 from infer_prof.runtimes.prompts import Prompts
 from infer_prof.runtimes.protocol import RunFailed, Sample, Unavailable, Workload
 from infer_prof.runtimes.torch.clock import TracedClock, clock_for
 from infer_prof.runtimes.torch.kv.cache import UNPACKING, PolicyCache
 from infer_prof.runtimes.torch.laps import Recorder, decoder_layers
-from infer_prof.runtimes.torch.loading import DTYPE_NAMES, first_line
+from infer_prof.runtimes.torch.loading import DTYPE_NAMES
 from infer_prof.runtimes.torch.options import TorchOptions
 
 _SDPA_KERNELS = {
@@ -170,7 +171,7 @@ class Generator:
                 yield
             except RuntimeError as error:
                 if "fail_on_recompile" in str(error):
-                    raise RunFailed(f"torch would compile again while timed: {first_line(error)}") from None
+                    raise RunFailed(f"torch would compile again while timed: {cause_of(error)}.") from None
                 raise
 
     @contextmanager

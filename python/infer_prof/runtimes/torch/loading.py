@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from infer_prof.errors import ModelError
+from infer_prof.errors import ModelError, cause_of
 from infer_prof.models import TransformersSource
 from infer_prof.models.damage import require_all_layers
 from infer_prof.runtimes.protocol import Unavailable
@@ -23,10 +23,6 @@ _REMEDY = "Download or export the model again."
 _WITH_TOWERS = ("gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "mistral3")
 _TEXT_NAMES = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.lm_head\.": "lm_head."}
 _PLE_TABLE = "embed_tokens_per_layer"
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".") + "."
 
 
 def text_config(config: Any) -> Any:
@@ -101,9 +97,9 @@ class Loader:
         try:
             model = self._read(attention, device) if self._folder else self._draw(attention, device, seed)
         except SafetensorError as error:
-            raise ModelError(f"The weights of {self._name} are damaged: {first_line(error)} {_REMEDY}") from None
+            raise ModelError(f"The weights of {self._name} are damaged: {cause_of(error)}. {_REMEDY}") from None
         except (ImportError, ValueError) as error:
-            raise Unavailable(f"transformers can't load {self._name} this way: {first_line(error)}") from None
+            raise Unavailable(f"transformers can't load {self._name} this way: {cause_of(error)}.") from None
         if attention not in (None, model.config._attn_implementation):
             raise Unavailable(f"transformers would run {model.config._attn_implementation} in place of {attention}.")
         # Without the checkpoint's stop tokens, penalties and sampling.
@@ -167,6 +163,6 @@ def _kernelize(model: Any, device: torch.device) -> None:
     try:
         model.set_use_kernels(True)
     except Exception as error:  # Anything from the hub, the network or a kernel's own import.
-        raise Unavailable(f"The hub's kernels can't be loaded: {first_line(error)}") from None
+        raise Unavailable(f"The hub's kernels can't be loaded: {cause_of(error)}.") from None
     if not kernelized(model):
         raise Unavailable(f"The hub has no kernel for any layer of this model on {device.type}.")

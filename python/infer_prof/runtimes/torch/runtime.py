@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from infer_prof.engine import likelihood
-from infer_prof.models import TransformersSource, resolve
+from infer_prof.models import TransformersSource
 from infer_prof.runtimes import prompts
 from infer_prof.runtimes.memory import PeakMemory
 from infer_prof.runtimes.protocol import Answer, Facts, Request, Runtime, Sample, Setup, Unavailable, Workload
@@ -68,9 +68,7 @@ class TorchRuntime(Runtime[TorchOptions]):
             raise Unavailable(
                 f"torch can't be imported ({error}). Install it: pip install 'infer-prof[torch]'."
             ) from None
-        argument = options.model or setup.model
-        source = resolve(argument) if argument else None
-        if not isinstance(source, TransformersSource):
+        if not isinstance(source := self._source_of(options.model), TransformersSource):
             raise Unavailable("torch needs a transformers model. Name one, as in -r torch:model=OWNER/REPO.")
         dtype = options.dtype or setup.weights
         if not options.dtype and dtype not in (None, *loading.DTYPES):

@@ -13,8 +13,8 @@ from infer_prof.runtimes.torch.runtime import TorchRuntime
 
 def _parsed(runtime: str) -> RuntimeSpec:
     spec = registry.parse(runtime)
-    if spec.runtime_type.name not in ("native", "torch"):
-        raise InferProfError(f"{spec.runtime_type.name} has no KV policies. Use -r native or -r torch.")
+    if spec.name not in ("native", "torch"):
+        raise InferProfError(f"{spec.name} has no KV policies. Use -r native or -r torch.")
     return spec
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import torch
 
@@ -18,6 +16,7 @@ from infer_prof.context import require_context
 from infer_prof.engine.kv_policy import Entries, Policy
 from infer_prof.errors import InferProfError
 from infer_prof.models import describe
+from infer_prof.runtimes.memory import RESIDENT, status_bytes
 from infer_prof.runtimes.protocol import Facts, Unavailable
 from infer_prof.runtimes.torch.devices import memory_gauge
 from infer_prof.runtimes.torch.generation import pinned_kernel
@@ -156,15 +155,13 @@ def watch_rise(device: torch.device) -> Callable[[], int] | None:
     # Pages that malloc has kept from earlier work would be used again without a rise. musl keeps none.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        resident_bytes = _peak_without_files()
-    except (OSError, KeyError):
+    if not (RESIDENT.reset_peak() and "RssFile" in status_bytes()):
         return None
+    resident_bytes = _peak_without_files()
     return lambda: max(_peak_without_files() - resident_bytes, 0)
 
 
 def _peak_without_files() -> int:
     """Libraries and mapped weights are paged in when they are first used."""
-    sizes_kib = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
-    return (int(sizes_kib["VmHWM"]) - int(sizes_kib["RssFile"])) << 10
+    sizes = status_bytes()
+    return sizes["VmHWM"] - sizes["RssFile"]

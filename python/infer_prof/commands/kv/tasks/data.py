@@ -6,7 +6,7 @@ from pathlib import Path
 
 from infer_prof import files
 from infer_prof.commands.kv.tasks.words import Rng
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, cause_of
 
 
 def digest(text: str) -> str:
@@ -22,7 +22,7 @@ def download(repo: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(repo, name, repo_type="dataset"))
     except Exception as error:  # The client lets the errors of its HTTP library through.
-        cause = str(error.__cause__ or error).partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = cause_of(error.__cause__ or error)
         raise InferProfError(
             f"Can't download {name} of the data set {repo} ({cause}). Fetch it another way, and name it with --data."
         ) from error

@@ -10,7 +10,8 @@ from typing import Any
 
 from infer_prof import files
 from infer_prof.commands.kv.tasks import data
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, cause_of
+from infer_prof.options import is_unicode
 
 REPO = "zai-org/LongBench"
 ARCHIVE = "data.zip"
@@ -55,8 +56,7 @@ def _unzip(path: Path, name: str) -> tuple[str, str]:
                 raise InferProfError(f"{where} is larger than {files.MAX_TEXT_BYTES >> 20} MiB. Keep fewer records.")
             return where, files.decode_text(archive.read(members[0]), where)
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InferProfError(f"Can't read {path} as a zip: {cause}. Check the path and the file.") from None
+        raise InferProfError(f"Can't read {path} as a zip: {cause_of(error)}. Check the path and the file.") from None
 
 
 def _record(item: Any, task: str, position: int) -> Record:
@@ -79,7 +79,7 @@ def _record(item: Any, task: str, position: int) -> Record:
             raise ValueError('"answers" must hold one of "all_classes"')
         expected = expected + classes
     record = Record(str(item.get("_id", position)), context, question, expected)
-    if re.search("[\ud800-\udfff]", "".join([record.id, context, question, *expected])):
+    if not is_unicode("".join([record.id, context, question, *expected])):
         raise ValueError("a string holds half of a surrogate pair")
     return record
 

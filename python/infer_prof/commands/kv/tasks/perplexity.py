@@ -13,7 +13,7 @@ from infer_prof import files
 from infer_prof.commands.kv.tasks import data
 from infer_prof.commands.kv.tasks.prompter import Prompter
 from infer_prof.commands.kv.tasks.task import Length, Sample, Task
-from infer_prof.errors import InferProfError
+from infer_prof.errors import InferProfError, cause_of
 from infer_prof.measure import texts
 
 WIKITEXT_REPO = "Salesforce/wikitext"
@@ -35,8 +35,7 @@ def _read_parquet(path: Path) -> str:
                 raise InferProfError(f"{path} has no column named text, only {', '.join(columns)}. Rename the column.")
             rows = table.read(["text"]).column("text").to_pylist()
     except (OSError, ValueError, pyarrow.ArrowException) as error:
-        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(".")
-        raise InferProfError(f"Can't read {path} as parquet: {cause}. Check the path and the file.") from None
+        raise InferProfError(f"Can't read {path} as parquet: {cause_of(error)}. Check the path and the file.") from None
     for number, row in enumerate(rows, 1):
         if not isinstance(row, str):
             raise InferProfError(f"{path}, row {number}: text must be a string, not {row!r:.40}. Mend or drop the row.")

@@ -76,7 +76,7 @@ class Prompter:
         return self.tokenizer.encode(_ANCHOR, bos=False)
 
     def _chat(self, texts: Sequence[str]) -> str:
-        from infer_prof.models.chat import render_chat
+        from infer_prof.models.text.chat import render_chat
 
         messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
         return render_chat(f"{_NO_THINKING}{self.chat_template}", messages, self.tokenizer.named_tokens, _DATE)

@@ -9,10 +9,10 @@ import tokenizers
 from tokenizers import AddedToken
 
 from infer_prof.errors import ModelError
-from infer_prof.models import bpe
 from infer_prof.models.damage import require_genuine
 from infer_prof.models.settings import Settings, read_json, read_text
-from infer_prof.models.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, blaming, from_document
+from infer_prof.models.text import bpe
+from infer_prof.models.text.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, blaming, from_document
 
 FILES = ("tokenizer.json", "tokenizer.model")
 _MAX_SENTENCEPIECE_BYTES = 32 << 20

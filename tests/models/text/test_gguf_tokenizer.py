@@ -7,7 +7,7 @@ import infer_prof
 import pytest
 from infer_prof import ModelError
 from infer_prof.models import resolve
-from infer_prof.models.gguf_splits import SPLITS
+from infer_prof.models.text.gguf_splits import SPLITS
 from support import llama_cpp_oracle, tiny_tokenizers
 from support.tiny_tokenizers import AWKWARD, TEXTS
 from testbed import gguf_writer

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tokenizers
 
 from infer_prof.errors import ModelError
-from infer_prof.models.tokenizer import from_document
+from infer_prof.models.text.tokenizer import from_document
 
 _SPACE = "▁"
 # The search for merges is quadratic in a token's length. Gemma has under 2 million characters and 600,000 merges.

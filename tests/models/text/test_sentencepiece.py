@@ -7,7 +7,8 @@ import sys
 
 import pytest
 from infer_prof import ModelError
-from infer_prof.models import bpe, resolve
+from infer_prof.models import resolve
+from infer_prof.models.text import bpe
 from support import tiny
 from support.peers import require
 from support.tiny_tokenizers import CORPUS

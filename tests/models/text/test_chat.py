@@ -7,8 +7,8 @@ from datetime import datetime
 import infer_prof
 import pytest
 from infer_prof import ModelError
-from infer_prof.models import chat
-from infer_prof.models.chat import render_chat
+from infer_prof.models.text import chat
+from infer_prof.models.text.chat import render_chat
 from support.folders import change_json, copy_with
 from support.peers import require
 

@@ -3,10 +3,10 @@
 import tokenizers
 from tokenizers import AddedToken
 
-from infer_prof.models import bpe
-from infer_prof.models.gguf_splits import SPLITS, Split
 from infer_prof.models.settings import Settings
-from infer_prof.models.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, from_document
+from infer_prof.models.text import bpe
+from infer_prof.models.text.gguf_splits import SPLITS, Split
+from infer_prof.models.text.tokenizer import NO_TEXT, Backend, NoTokenizerError, Tokenizer, from_document
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 

@@ -1,0 +1,1 @@
+"""Text to token ids and back: tokenizers from folders and from GGUFs, and chat templates."""

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import tiny
 from support.peers import missing, require, require_program
-from support.probes import probes, quick_calibration  # noqa: F401
+from support.probes import probes, quick_calibration, short_probes  # noqa: F401
 from testbed import gguf_writer
 from testbed import ollama as ollama_server
 from testbed import smollm2 as smollm2_files

@@ -9,6 +9,7 @@ import pytest
 from infer_prof import Report, cli
 from infer_prof.cli import parser
 from infer_prof.commands.registry import COMMANDS
+from support import pages
 from testbed.ollama import free_address
 
 SMALL = ["-p", "16", "-n", "3", "--repeat", "2"]
@@ -134,7 +135,8 @@ def test_ctrl_c_saves_what_has_finished(tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_ascii_terminal_gets_the_whole_page(tiny_gemma4):
+def test_an_ascii_terminal_gets_the_whole_page():
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    done = subprocess.run([*COMMAND, "profile", tiny_gemma4, *SMALL], capture_output=True, env=environment, check=True)
+    command = [*COMMAND, "report", pages.ROOT / "tests/saved/profile.json", "--full"]
+    done = subprocess.run(command, capture_output=True, env=environment, check=True)
     assert "The bottleneck is" in done.stdout.decode("ascii")

@@ -138,7 +138,6 @@ def test_bad_input(options, message, tiny_llama):
         infer_prof.check(tiny_llama, **options)
 
 
-@pytest.mark.slow
 def test_random_weights_and_too_long_a_prompt_are_refused(tiny_llama, tmp_path):
     with pytest.raises(InferProfError, match="needs real weights"):
         infer_prof.check(infer_prof.load(tiny_llama, random_weights=True))

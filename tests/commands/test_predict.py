@@ -62,8 +62,7 @@ def test_llama_cpp_attends_from_every_row_in_every_layer(llama_8b):
     assert next(each["flops"] for each in parts if each["component"] == "attention") == 32 * 32 * 5050 * (4 * 128 + 3)
 
 
-@pytest.mark.slow
-def test_the_longest_context_fits_and_no_longer_one_does(llama_8b):
+def test_the_longest_context_fits_and_no_longer_one_does(llama_8b, round_prices):
     longest = one(llama_8b, devices=GPU(12), weights="q8_0")["max_context"]
     fits = [
         one(llama_8b, devices=GPU(12), weights="q8_0", prompt_tokens=tokens - 1, new_tokens=1)["fits"]

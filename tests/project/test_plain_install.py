@@ -32,7 +32,10 @@ SMALLER = {
 RUN_ALL = """
 import json, sys
 from infer_prof.cli import main
+from infer_prof.measure import ceilings
+from infer_prof.prediction import calibration
 
+ceilings._READ_SAMPLES = ceilings._PEAK_SAMPLES = calibration._MOST_BYTES = 1
 for words in json.loads(sys.argv[1]):
     assert not main(words), words
     print("It has ended.")

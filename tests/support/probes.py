@@ -1,4 +1,4 @@
-"""Ceilings with round values, for figures that can be worked out on paper."""
+"""Ceilings that take little time: real ones from few samples, or round values to work figures out on paper."""
 
 import functools
 
@@ -8,6 +8,15 @@ from infer_prof.measure import ceilings
 from infer_prof.prediction import calibration
 
 MEMORY, L3, L1 = 10e9, 50e9, 200e9
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_probes():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"_READ_SAMPLES": 2, "_PEAK_SAMPLES": 4, "_LEAST_MEMORY_SET_BYTES": 32 << 20}.items():
+            patch.setattr(ceilings, name, value)
+        patch.setattr(ceilings, "_MEMORY_BYTES_A_THREAD", 16 << 20)
+        yield
 
 
 @pytest.fixture

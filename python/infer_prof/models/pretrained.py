@@ -131,7 +131,7 @@ class TransformersSource(Source):
     def _settings(self) -> Settings:
         return Settings(self.config, f"the config of {self.argument}")
 
-    @property
+    @cached_property
     def _text_settings(self) -> Settings:
         whole = self._settings
         text = whole.section("text_config") if whole.has("text_config") else whole

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
-import random
 from importlib import resources
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +24,8 @@ from infer_prof.errors import InferProfError
 from infer_prof.measure import flags, loading, recording, warnings
 from infer_prof.measure.flags import Progress
 from infer_prof.models import Source, describe
+from infer_prof.runtimes.prompts import token_ids
+from infer_prof.runtimes.protocol import Request, Workload
 
 # Prefill and decode use different kernels, so the prompt's end is fed as decoding would feed it.
 _DECODED_TOKENS = 16
@@ -52,8 +53,8 @@ def run(asked: Check, progress: Progress) -> Data:
     if setup.random_weights:
         raise InferProfError("check needs real weights, and this model's are random. Give check its name.")
     libraries, spec, threads = _require_libraries(source), source.spec, setup.threads
+    ids, prompt_kind = _prompt(source, asked.prompt, asked.prompt_tokens, asked.seed)
     with loading.loaded(asked.model, setup, progress, source) as model:
-        ids, prompt_kind = _prompt(source, asked.prompt, asked.prompt_tokens, asked.seed)
         _require_memory(source, len(ids))
         decoded = min(_DECODED_TOKENS, len(ids) // 2)
         progress(f"Running the native engine on {len(ids)} tokens")
@@ -122,8 +123,8 @@ def _prompt(
     built_in = resources.files(__package__).joinpath("prompt.txt").read_text(encoding="utf-8")
     if source.has_tokenizer and len(ids := source.tokenizer.encode(built_in)) >= count:
         return ids[:count], "built-in"
-    rng, start = random.Random(seed), [] if source.bos_id is None else [source.bos_id]
-    return start + [rng.randrange(source.vocab_size) for _ in range(count - len(start))], "random"
+    request = Request(Workload(count, 1, 0, 1, 1), seed)
+    return token_ids(request, source.vocab_size, source.bos_id, lambda _: []).timed[0], "random"
 
 
 def _require_memory(source: Source, tokens: int) -> None:

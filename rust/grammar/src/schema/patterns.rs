@@ -318,7 +318,7 @@ impl<'a> Rules<'a> {
         self.is_in(blamed, &pattern.surely, text)
     }
 
-    /// Refuses a listed value whose fate hangs on what the pattern's translation leaves out.
+    /// Refuses a listed value whose validity depends on what the pattern's translation leaves out.
     pub fn check_pattern(&mut self, blamed: Id, pattern: &'a str, text: &str) -> Result<()> {
         let Some(what) = self.pattern(pattern).left_out else { return Ok(()) };
         let answers =

@@ -5,7 +5,8 @@ import json
 
 import infer_prof
 import pytest
-from infer_prof import InferProfError, Report
+from infer_prof import InferProfError, Report, _core
+from infer_prof.measure import ceilings
 from infer_prof.prediction import calibration, devices, prices
 from infer_prof.prediction.calibration import Price
 from infer_prof.prediction.work import SMALL
@@ -215,6 +216,20 @@ def test_a_real_calibration_is_kept_and_checked(runtime, tiny_gguf, monkeypatch)
     assert again["decode_tok_s"]["value"] == found["decode_tok_s"]["value"] and not any(
         "Calibrating" in step for step in steps
     )
+
+
+@pytest.mark.slow
+def test_a_calibration_on_a_busy_machine_lasts_only_until_the_machine_is_quiet(tiny_llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(calibration, "_REPEAT", 1)
+
+    def calibrates(share):
+        monkeypatch.setattr(_core, "peak_flops", lambda *_: {"f32": ("FMA", [share * 100e9])})
+        ceilings.forget()
+        one(tiny_llama, prompt_tokens=16, threads=1, progress=(steps := []).append)
+        return any("Calibrating" in step for step in steps)
+
+    assert [calibrates(share) for share in (0.5, 0.55, 1.0, 0.5, 1.0)] == [True, False, True, False, False]
 
 
 def test_the_command_gives_one_table_and_every_format(llama_8b, tmp_path):

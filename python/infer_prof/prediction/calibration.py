@@ -16,7 +16,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from infer_prof import _core, files
-from infer_prof.analysis import metrics
+from infer_prof.analysis import floors, metrics
 from infer_prof.errors import InferProfError
 from infer_prof.measure import timing
 from infer_prof.measure.flags import Progress
@@ -29,8 +29,10 @@ from infer_prof.record.schema import PHASES, Machine, Run
 from infer_prof.runtimes import registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
 
-_FORMAT = 2
+_FORMAT = 3
 _KEPT_S = 30 * 24 * 3600
+# A machine whose ceilings have risen by this much was busy or throttled when its prices were measured.
+_STALE_GAIN = 1.2
 _REPEAT, _NEW_TOKENS = 2, 12
 _LEAST_BYTES, _MOST_BYTES = 160 << 20, 1 << 30
 _NARROW = 1024
@@ -49,6 +51,8 @@ class Price(NamedTuple):
     """The probe's peak memory beyond what its plan explains."""
     copies: int
     """Of its weights in memory."""
+    pace: float = 0.0
+    """The machine's when it was measured: the geometric mean of its bandwidth and its f32 peak."""
 
 
 def units(op: Op) -> tuple[float, float]:
@@ -65,6 +69,7 @@ def units(op: Op) -> tuple[float, float]:
 class Calibration:
     runtime: RuntimeSpec
     machine: Machine
+    """With its ceilings on `threads`."""
     threads: int
     threads_given: bool
     progress: Progress
@@ -78,13 +83,17 @@ class Calibration:
         here = [self.machine[key] for key in ("cpu", "isa", "usable_cpus", "cpu_quota")]
         identity = [_FORMAT, _core.VERSION, name, version, self._options, here, self.threads, self.threads_given]
         self.name = privacy.digest(identity)[:16]
+        ceilings = floors.ceilings_at(self.machine, self.threads)
+        assert ceilings
+        self._pace = math.sqrt(floors.memory_bytes_s(ceilings) * floors.peaks(ceilings)["f32"])
         self._path = files.cache_folder("calibration") / f"{self.name}.json"
 
     @cached_property
     def _prices(self) -> dict[str, Price]:
         with suppress(OSError, ValueError):  # Then it is measured again.
             if not self.is_fresh and time.time() - self._path.stat().st_mtime < _KEPT_S:
-                return TypeAdapter(dict[str, Price]).validate_json(self._path.read_bytes())
+                saved = TypeAdapter(dict[str, Price]).validate_json(self._path.read_bytes())
+                return {name: price for name, price in saved.items() if self._pace < _STALE_GAIN * price.pace}
         return {}
 
     def prices(self, groups: Iterable[Group], float_type: str, hidden_size: int) -> dict[Group, Price]:
@@ -115,7 +124,7 @@ class Calibration:
         beyond = (run["peak_memory_bytes"] or 0) - plain["total"]
         copies = 1 + max(round((beyond - small.peak_bytes) / plain["weights"]), 0) if small else 1
         return {
-            each: Price(*_solved(each, work, run, workload), max(beyond, 0), copies)
+            each: Price(*_solved(each, work, run, workload), max(beyond, 0), copies, self._pace)
             for each in (RECURRENT if group in RECURRENT else [group])
         }
 

@@ -78,23 +78,20 @@ def page(data: Data) -> Iterator[Block]:
         yield from blocks if len(titled) == 1 else details(blocks)
 
 
+def _said_of(each: Row) -> list[str]:
+    basis = predicted.BASES.get(each["basis"]) if each["phases"] else None
+    remarks = dict.fromkeys([basis, *each["notes"], *each["missing"].values()])
+    return [remark for remark in remarks if remark and remark != DOES_NOT_FIT]
+
+
 def _remarks(titled: list[tuple[Row, str]]) -> Iterator[Block]:
-    """Each once, with the predictions that it is about unless that is all."""
-    said = [
-        (remark, title)
-        for each, title in titled
-        for remark in dict.fromkeys([predicted.BASES.get(each["basis"]), *each["notes"], *each["missing"].values()])
-        if remark and remark != DOES_NOT_FIT
-    ]
-    rows = [
-        (
-            "·",
-            remark
-            if len(group) == len(titled)
-            else text(styled("bold", "; ".join(t for _, t in group)), f": {remark}"),
-        )
-        for remark, group in names.grouped(said, lambda pair: pair[0]).items()
-    ]
+    """Each once, after the devices or the predictions that it is about, unless that is all."""
+    said, rows = ((remark, pair) for pair in titled for remark in _said_of(pair[0])), []
+    for remark, group in names.grouped(said, lambda each: each[0]).items():
+        devices = dict.fromkeys(each["device_title"] for _, (each, _) in group)
+        is_of_devices = len(group) == sum(each["device_title"] in devices for each, _ in titled)
+        about = "; ".join(devices if is_of_devices else (title for _, (_, title) in group))
+        rows.append(("·", remark if len(group) == len(titled) else text(styled("bold", about), f": {remark}")))
     yield from [facts(rows)] if rows else []
 
 

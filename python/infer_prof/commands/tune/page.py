@@ -13,6 +13,7 @@ from infer_prof.record import names
 from infer_prof.views import overview
 
 _FIRST_TRIALS = 10
+_WORTH_SETTLING = 1.1
 
 
 def _title(trial: Trial) -> str:
@@ -51,10 +52,9 @@ def page(data: Data) -> Iterator[Block]:
             text(styled("bold", _title(best)), f" is {with_interval(tried, times)} as fast as the start.{loss}"), ""
         )
     elif tried and confirmation:
-        best_title = _title(trials[confirmation["trial"]])
-        yield note(
-            f"Nothing won beyond the noise, so keep the start. {best_title} gave {with_interval(tried, times)}.", ""
-        )
+        found = f"{_title(trials[confirmation['trial']])} gave {with_interval(tried, times)}."
+        remedy = " To settle that, raise --seconds or close other programs." * (tried["value"] > _WORTH_SETTLING)
+        yield note(f"Nothing won beyond the noise, so keep the start. {found}{remedy}", "")
     else:
         yield note("No other setting was shown to be faster, so keep the start.", "")
     lines = tune["lines"]

@@ -10,6 +10,11 @@ from infer_prof.runtimes import prompts
 from infer_prof.runtimes.protocol import Facts, RunFailed, Runtime, RuntimeSpec, Sample, Unavailable
 
 
+def _sample(prefill_s, decode_s, prompt_tokens, new_tokens):
+    """All tokens but the first arrive together."""
+    return Sample([prefill_s, prefill_s + decode_s], prompt_tokens, new_tokens, decoded_tokens=new_tokens - 1)
+
+
 class _Peer(Runtime):
     options_type = tuple
 
@@ -36,7 +41,7 @@ class _IkLlama(_Peer):
         if done.returncode:
             raise RunFailed(f"llama-bench ended with status {done.returncode}: {done.stderr[-300:]}")
         prefill_s, decode_s = (test["avg_ns"] / 1e9 for test in json.loads(done.stdout))
-        return Sample([prefill_s, prefill_s + decode_s], work.prompt_tokens, work.new_tokens)
+        return _sample(prefill_s, decode_s, work.prompt_tokens, work.new_tokens)
 
 
 class _OpenVino(_Peer):
@@ -64,8 +69,7 @@ class _OpenVino(_Peer):
         inputs = openvino_genai.TokenizedInputs(openvino.Tensor(ids), openvino.Tensor(np.ones_like(ids)))
         result = self._pipeline.generate(inputs, max_new_tokens=work.new_tokens, ignore_eos=True)
         count, metrics = len(result.tokens[0]), result.perf_metrics
-        first_s = metrics.get_ttft().mean / 1e3
-        return Sample([first_s, first_s + (count - 1) * metrics.get_tpot().mean / 1e3], ids.shape[1], count)
+        return _sample(metrics.get_ttft().mean / 1e3, (count - 1) * metrics.get_tpot().mean / 1e3, ids.shape[1], count)
 
 
 def ik_llama(program):

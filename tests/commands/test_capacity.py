@@ -13,6 +13,7 @@ import infer_prof
 import pytest
 from infer_prof import InferProfError, Interrupted
 from infer_prof.commands.capacity import run, subject, traffic
+from infer_prof.commands.capacity.prompts_file import read_prompts
 from support import fake_server
 from support.command import command
 from support.peers import require_program
@@ -214,12 +215,25 @@ def test_a_stream_may_come_byte_by_byte_and_stay_open():
         ("p.json", '["One, é", {"prompt": "Two"}]'),
         ("p.csv", "\ufeffid;Text\r\n1;One, é\r\n;\r\n2;Two\r\n"),
         ("p.CSV", '\ufeffid, Prompt\r\n1,"One, é"\r\n,\r\n\r\n2,Two\r\n'),
+        ("p.txt", " One, é \nTwo\t"),
+        ("p.csv", 'id, prompt\n1, "One, é"\n2, Two \n'),
+        ("p.csv", "sep=;\r\nid;prompt\r\n1;One, é\r\n2;Two"),
+        ("p.tsv", "id\tprompt\n1\tOne, é\n2\tTwo\n"),
+        ("p.json", '{"Prompt": "One, é"}\n{"TEXT": "Two"}'),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_prompts_file_as_people_save_it(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
-    assert traffic.read_prompts(tmp_path / name) == ["One, é", "Two"]
+    assert read_prompts(tmp_path / name) == ["One, é", "Two"]
+
+
+def test_a_long_prompt_fits_in_a_table_and_a_broken_record_is_named_by_its_line(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt\n" + "word " * 50_000 + "end")
+    assert list(map(len, read_prompts(tmp_path / "p.csv"))) == [250_003]
+    (tmp_path / "p.jsonl").write_text('{"prompt": "One"}\n\n{"prompt": Two}\n')
+    with pytest.raises(InferProfError, match="line 3 column 12"):
+        read_prompts(tmp_path / "p.jsonl")
 
 
 @pytest.mark.parametrize(

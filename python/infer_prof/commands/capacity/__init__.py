@@ -67,7 +67,7 @@ _USERS = Flag("N,...", "users, who each ask again as their answer ends", within=
 _RATE = Flag("R,...", "requests a second, as Poisson arrivals", check=_rates, takes="repeats")
 _SLO = Flag("LIMITS", f"seconds that 95% of requests must keep, for any of {', '.join(LIMITS)}", check=limits)
 _PROMPT_TOKENS = f"random prompt tokens, or a range (default: {defaults.PROMPT_TOKENS})"
-_PROMPTS = Flag("FILE", "your own prompts: one a line, or a .jsonl, .json or .csv file", check=flags.path)
+_PROMPTS = Flag("FILE", "your own prompts: one a line, or a .jsonl, .json, .csv or .tsv file", check=flags.path)
 _PREFIX = Flag("N", "tokens before every prompt that the server may cache", within=(0, defaults.MAX_TOKENS))
 
 

@@ -9,10 +9,11 @@ from infer_prof import defaults, host, options
 from infer_prof.analysis import floors
 from infer_prof.commands import kinds
 from infer_prof.commands.capacity import MAX_LEVELS, MAX_USERS, Capacity, doubts, figures, lengths, limit, limits
+from infer_prof.commands.capacity.prompts_file import read_prompts
 from infer_prof.commands.capacity.schema import Data, LoadedServer
 from infer_prof.commands.capacity.section import levels_of
 from infer_prof.commands.capacity.subject import Subject
-from infer_prof.commands.capacity.traffic import Traffic, read_prompts
+from infer_prof.commands.capacity.traffic import Traffic
 from infer_prof.errors import InferProfError
 from infer_prof.measure import ceilings, flags, plan, recording
 from infer_prof.measure.flags import Progress

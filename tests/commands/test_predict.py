@@ -232,6 +232,11 @@ def test_a_calibration_on_a_busy_machine_lasts_only_until_the_machine_is_quiet(t
     assert [calibrates(share) for share in (0.5, 0.55, 1.0, 0.5, 1.0)] == [True, False, True, False, False]
 
 
+def test_a_report_without_ceilings_is_not_advised_to_be_overwritten(llama_8b):
+    with pytest.raises(InferProfError, match=r"kv\.json holds no ceilings.* -o NEW\.json$"):
+        one(llama_8b, devices=pages.ROOT / "tests/saved/kv.json")
+
+
 def test_the_command_gives_one_table_and_every_format(llama_8b, tmp_path):
     names = [tmp_path / f"run{ending}" for ending in (".json", ".zip", ".html", ".md", ".csv", ".tex", ".trace.json")]
     outputs = [word for name in names for word in ("-o", name)]

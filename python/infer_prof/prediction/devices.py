@@ -109,7 +109,7 @@ def parse(given: object, load: Callable[[Path], ReportData]) -> Device:
 
 def _saved(name: str, machine: Machine) -> Device:
     if (ceilings := floors.ceilings_at(machine, machine["threads"])) is None:
-        raise InferProfError(f"{name} holds no ceilings. On that machine, run: infer-prof machine -o {name}")
+        raise InferProfError(f"{name} holds no ceilings. On that machine, run: infer-prof machine -o NEW.json")
     return Device(name, "cpu", capacity_bytes=round(_USABLE["cpu"](machine["memory_bytes"])), ceilings=ceilings)
 
 

@@ -106,6 +106,12 @@ class TestRealServer:
         ollama.run("rm", "peer-tuned")
         assert shown[shown.index("num_thread") + 1] == str(tune["threads"]) and "num_batch" in shown
 
+    @pytest.mark.usefixtures("probes")
+    def test_tune_gives_the_server_s_count_of_a_text_and_no_threads_that_it_did_not_ask_for(self, tag):
+        data = infer_prof.tune(tag, "ollama", seconds=0.01, prompt="Once upon a time there was", new_tokens=2).data
+        # Six words, after a fresh prefix of four and a line end.
+        assert 10 <= data["settings"]["prompt_tokens"] <= 14 and data["tune"]["trials"][0]["threads"] is None
+
     def test_counts_facts_and_answer(self, ollama, tag):
         with driven(f"ollama:model={tag},batch_size=32,gpu_layers=0", p=50, n=6) as driver:
             sample, facts = driver.run(), driver.facts

@@ -4,12 +4,11 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from infer_prof.commands.tune.section import Data, Trial, is_gain
+from infer_prof.commands.tune.section import Data, Trial, is_gain, title
 from infer_prof.pages.blocks import Block, Column, Fact, Facts, Heading, bars, facts, label, note, styled, table, text
 from infer_prof.pages.charts import Chart, axis, bar_series, plot, rows_axis
 from infer_prof.pages.charts import label as tooltip
 from infer_prof.pages.text import counted, duration, joined, times, with_interval
-from infer_prof.record import names
 from infer_prof.views import overview
 
 _FIRST_TRIALS = 10
@@ -17,7 +16,7 @@ _WORTH_SETTLING = 1.1
 
 
 def _title(trial: Trial) -> str:
-    return f"{names.without_folders(trial['runtime'])} -t {trial['threads']}"
+    return title(trial["runtime"], trial["threads"])
 
 
 def _rows(data: Data) -> list[dict[str, Any]]:

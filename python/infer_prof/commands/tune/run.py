@@ -74,9 +74,11 @@ class _Search:
         self._confirmation: Confirmation | None = None
         self._perplexity, self._peak_bytes, self._loading_s, workload = math.nan, 0, math.inf, planned.workloads[0]
         try:
-            self._time({}, self._subject(start, planned.setup, workload))
+            self._time({}, subject := self._subject(start, planned.setup, workload))
         except Failure as failure:
             raise failure.bad_input or InferProfError(f"{start.label} can't run as given. {failure.reason}") from None
+        if asked.prompt is not None:
+            data["settings"]["prompt_tokens"] = subject.prompt_tokens
         known = self._facts[0], data["machine"], asked.max_loss is not None, asked.prompt is not None, progress
         self._space = Space(start, planned.setup, workload, _source(start, planned, self._facts[0]), *known)
 
@@ -96,7 +98,7 @@ class _Search:
         self._trials.append(trial)
 
     def _time(self, choice: Choice, subject: Subject) -> None:
-        self._progress(f"Trial {len(self._trials) + 1}: {subject.spec.label} -t {subject.workload.threads}")
+        self._progress(f"Trial {len(self._trials) + 1}: {section.title(subject.spec.label, subject.threads)}")
         with subject:
             begun_s, times_s = time.monotonic(), [subject.request()]
             self._loading_s = min(self._loading_s, max(time.monotonic() - begun_s - times_s[0], 0))
@@ -106,7 +108,7 @@ class _Search:
             if best_s / _CLOSE < statistics.median_low(times_s) < best_s * _CLOSE:
                 times_s.append(subject.request())
             facts, peak_bytes = subject.facts()
-            threads = facts.threads or subject.workload.threads
+            threads = facts.threads or subject.threads
             trial = Trial(
                 runtime=subject.spec.label, threads=threads, status="ok", reason=None, latency_s=times_s, loss=None
             )
@@ -135,7 +137,7 @@ class _Search:
         except Failure as failure:
             status, reason = "failed", failure.reason
         assert subject
-        label, threads = subject.spec.label, subject.workload.threads
+        label, threads = subject.spec.label, subject.threads or self._facts[0].threads
         return self._note(
             choice, Trial(runtime=label, threads=threads, status=status, reason=reason, latency_s=[], loss=None)
         )

@@ -5,12 +5,14 @@ from typing import Literal
 from typing_extensions import NotRequired, TypedDict
 
 from infer_prof.analysis import stats
+from infer_prof.record import names
 from infer_prof.record.schema import Derived, Estimate, ReportData
 
 
 class Trial(TypedDict):
     runtime: str
-    threads: int
+    threads: int | None
+    """None where a server kept its own default."""
     status: Literal["ok", "dropped", "failed"]
     """The cost model or the limit on the loss drops a trial."""
     reason: str | None
@@ -30,7 +32,7 @@ class Confirmation(TypedDict):
 
 class Tuning(TypedDict):
     runtime: str
-    threads: int
+    threads: int | None
     """The best trial's, if it was confirmed, and otherwise the start's."""
     lines: list[str]
     """The one for a shell, or those of a Modelfile."""
@@ -47,6 +49,10 @@ class Tuning(TypedDict):
 
 class Data(ReportData):
     tune: Tuning
+
+
+def title(runtime: str, threads: int | None) -> str:
+    return names.without_folders(runtime) + (f" -t {threads}" if threads else "")
 
 
 def tried_speedup(confirmation: Confirmation | None, load_noise: float) -> Estimate | None:

@@ -43,7 +43,14 @@ class Subject:
     workload: Workload
     text: str | None
     pool: Pool
+    prompt_tokens: int | None = None
+    """Of the last request. For a text, the workload has only an upper bound."""
     _worker: ProcessWorker | None = None
+
+    @property
+    def threads(self) -> int | None:
+        """As they are asked for. None leaves them to the runtime."""
+        return self.workload.threads if self.setup.threads_given else None
 
     def call(self, method: str, *args: object) -> Any:
         assert self._worker
@@ -63,7 +70,7 @@ class Subject:
             if is_cold:
                 self.request()
         sample: Sample = self.call("run", fresh_request(self.workload, self.text, self.spec.is_server))
-        first_s, last_s = sample.arrivals_s[0], sample.arrivals_s[-1]
+        first_s, last_s, self.prompt_tokens = sample.arrivals_s[0], sample.arrivals_s[-1], sample.prompt_tokens
         if sample.new_tokens == 1 < self.workload.new_tokens:
             raise Failure("The model stopped at its first token. Give a --prompt that it answers at length.")
         return first_s + (last_s - first_s) * (self.workload.new_tokens - 1) / max(sample.new_tokens - 1, 1)

@@ -121,6 +121,15 @@ def test_a_killed_run_goes_on_from_its_finished_requests(name, tiny_llama, tmp_p
     assert "came from a run begun at" in message(report, "resumed")
 
 
+def test_a_run_is_not_resumed_once_a_runtime_s_own_model_has_changed(tiny_llama_gguf, tmp_path, probes):
+    model = shutil.copy(tiny_llama_gguf, tmp_path / "own.gguf")
+    asked = {"runtimes": f"native:model={model}", "prompt_tokens": 4, "new_tokens": 2, "journal": tmp_path / "journal"}
+    infer_prof.bench(**asked)
+    os.utime(model, (0, 0))
+    with pytest.raises(InferProfError, match="differs from this one in: model files"):
+        infer_prof.bench(**asked, resume=True)
+
+
 def test_resuming_makes_only_the_missing_requests_of_the_same_command(tmp_path):
     journal, log = tmp_path / "journal", tmp_path / "log"
     journal.touch()

@@ -156,6 +156,16 @@ def test_a_prompt_starts_no_markdown_block(prompt, report, saved):
     assert prompt.strip() in [plain(inline) for inline in paragraphs if inline.level == 1]
 
 
+def test_lines_to_paste_stay_one_block_of_text(saved, capsys):
+    report = Report.load(next(path for path in material.SAVED if path.stem == "tune"))
+    lines = report.data["tune"]["lines"] = ["FROM <b>\\name", "```", "PARAMETER num_thread 2"]
+    (fence,) = (token for token in parsed(saved(report, ".md")) if token.type == "fence")
+    assert fence.content.splitlines() == lines
+    assert "<pre><code>FROM &lt;b&gt;\\name\n```\nPARAMETER" in saved(report, ".html").read_text(encoding="utf-8")
+    report.show()
+    assert "".join(f"    {line}\n" for line in lines) in capsys.readouterr().out
+
+
 def test_csv_adds_up_to_the_report(report, saved):
     table = pd.read_csv(saved(report, ".csv"), low_memory=False)
     spans = table.query("table == 'spans' and run == 0 and phase == 'decode' and measure == 'seconds'")

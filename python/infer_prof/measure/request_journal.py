@@ -30,13 +30,19 @@ class _Line:
     peak_memory_bytes: int | None
 
 
+def _files_of(model: str) -> list[tuple[str, int, int]]:
+    with suppress(OSError, ValueError):  # A name that is no path has none.
+        path = expanded(model)
+        found = [*path.glob("*.safetensors"), *path.glob("config.json")] if path.is_dir() else [path]
+        return [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(found)]
+    return []
+
+
 def _identity(data: ReportData, plan: Plan) -> dict[str, Any]:
     """Times from another machine, build or file must not be pooled with these."""
-    machine, software, files = data["machine"], data["software"], []
-    with suppress(OSError, ValueError):
-        if plan.setup.model and (path := expanded(plan.setup.model)).exists():
-            found = [*path.glob("*.safetensors"), *path.glob("config.json")] if path.is_dir() else [path]
-            files = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(found)]
+    machine, software = data["machine"], data["software"]
+    models = [plan.setup.model, *(getattr(spec.options, "model", None) for spec in plan.specs)]
+    files = [file for model in models if model for file in _files_of(model)]
     own = {"cpu": machine["cpu"], "isa": machine["isa"], "build": [software["version"], software["commit"]]}
     return privacy.scrub({**data["settings"], **own, "model files": files})
 

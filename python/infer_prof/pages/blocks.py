@@ -49,6 +49,13 @@ class Paragraph(Block):
     text: Text
 
 
+@dataclass(frozen=True)
+class Code(Block):
+    """Lines to paste, which are never broken."""
+
+    lines: list[str]
+
+
 class Fact(NamedTuple):
     key: Text
     text: Text
@@ -180,7 +187,7 @@ def table(
 class Section:
     title: str
     subtitle: str = ""
-    blocks: list[Paragraph | Facts | Table] = field(default_factory=list)
+    blocks: list[Paragraph | Code | Facts | Table] = field(default_factory=list)
 
     @property
     def is_detail(self) -> bool:
@@ -209,7 +216,7 @@ def page_of(title: str, subject: str, byline: str, blocks: Iterable[Block], char
             sections.append(Section(block.title, block.subtitle))
         elif isinstance(block, Headlines):
             headlines += block.figures
-        elif isinstance(block, Paragraph | Facts | Table):
+        elif isinstance(block, Paragraph | Code | Facts | Table):
             sections[-1].blocks.append(block)
     sections = sorted((section for section in sections if section.blocks), key=lambda section: section.is_detail)
     return Page(title, subject, byline, headlines, sections, [chart for chart in charts if chart.views])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from infer_prof.pages.blocks import Fact, Facts, Page, Paragraph, Section, Table, Text, plain
+from infer_prof.pages.blocks import Code, Fact, Facts, Page, Paragraph, Section, Table, Text, plain
 
 _MOST_OPEN_ROWS = 24
 _WORD = re.compile(r"([\w@#:/+%=?.-]*[\w@#:/])")
@@ -23,6 +23,8 @@ def _section(section: Section) -> Iterator[str]:
     for block in section.blocks:
         if isinstance(block, Paragraph):
             yield _line(_inline(block.text))
+        elif isinstance(block, Code):
+            yield "\n".join([fence := _fence(" ".join(block.lines), 3), *block.lines, fence])
         elif isinstance(block, Facts):
             yield "\n".join(map(_item, block.rows))
         elif len(block.rows) > _MOST_OPEN_ROWS:
@@ -59,8 +61,12 @@ def _inline(spans: Text) -> str:
     return "".join(parts).strip().replace("\n", "<br>")
 
 
+def _fence(text: str, least: int = 1) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
 def _code(text: str) -> str:
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    fence = _fence(text)
     pad = " " * (len(fence) > 1)
     return f"{fence}{pad}{text}{pad}{fence}"
 

@@ -8,7 +8,7 @@ from rich import text as rich_text
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
 
-from infer_prof.pages.blocks import SETUP, Cell, Facts, Head, Page, Paragraph, Table, Text, plain
+from infer_prof.pages.blocks import SETUP, Cell, Code, Facts, Head, Page, Paragraph, Table, Text, plain
 from infer_prof.pages.text import joined
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -27,7 +27,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 def show(page: Page, *, full: bool) -> None:
     console = plain_console()
     for part in _parts(page, full):
-        if isinstance(part, str):  # A shell line, which a break would spoil for pasting.
+        if isinstance(part, str):  # A line, which a break would spoil for pasting.
             console.print(f"    {part}", style="italic cyan", soft_wrap=True)
         else:
             console.print(Segments(_trimmed(console, part)), end="")
@@ -52,6 +52,8 @@ def _parts(page: Page, full: bool) -> Iterator[RenderableType]:
         for place, block in enumerate(blocks):
             if isinstance(block, Paragraph):
                 yield _text(block.text)
+            elif isinstance(block, Code):
+                yield from block.lines
             elif isinstance(block, Facts):
                 yield from _facts(block, _shown(block, full), max(map(_key_width, blocks)))
             else:

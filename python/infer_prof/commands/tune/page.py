@@ -5,7 +5,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from infer_prof.commands.tune.section import Data, Trial, is_gain, title
-from infer_prof.pages.blocks import Block, Column, Fact, Facts, Heading, bars, facts, label, note, styled, table, text
+from infer_prof.pages.blocks import (
+    Block,
+    Code,
+    Column,
+    Heading,
+    bars,
+    facts,
+    label,
+    note,
+    styled,
+    table,
+    text,
+)
 from infer_prof.pages.charts import Chart, axis, bar_series, plot, rows_axis
 from infer_prof.pages.charts import label as tooltip
 from infer_prof.pages.text import counted, duration, joined, times, with_interval
@@ -56,9 +68,9 @@ def page(data: Data) -> Iterator[Block]:
         yield note(f"Nothing won beyond the noise, so keep the start. {found}{remedy}", "")
     else:
         yield note("No other setting was shown to be faster, so keep the start.", "")
-    lines = tune["lines"]
-    words = "Save this as Modelfile, and run: ollama create NAME" if len(lines) > 1 else "To use these settings:"
-    yield Facts([Fact((), text(words * (not index)), line) for index, line in enumerate(lines)])
+    is_file = len(tune["lines"]) > 1
+    yield note("Save this as Modelfile, and run: ollama create NAME" if is_file else "To use these settings:", "")
+    yield Code(tune["lines"])
 
     rows = _rows(data)
     losses = [Column("loss", "perplexity", "{:+.2f}%".format)] if settings["max_loss"] is not None else []

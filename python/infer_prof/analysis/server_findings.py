@@ -37,11 +37,17 @@ def _of_phase(data: ReportData, diagnosis: Diagnosis, predicted: SpeedPrediction
         yield finding("device", message, None, f"{again} --device DEVICE")
         return
     if before_s > (expected["high"] or before_s):
-        is_split = run["settings"]["device"] == "cpu+gpu"
-        cause = "Part of the model is on the CPU." if is_split else "Its threads, batch size or GPU layers may be off."
         gap = f"{title}, where llama.cpp is predicted to take {duration(expected['value'])} on {device}."
-        tune = retest.line("tune", data, run, [runtime if run["runtime"] == "ollama" else "llama.cpp"])
-        yield finding("server", f"{gap} {cause} Search for better settings:", expected["value"], tune)
+        if name == "prefill" and run["settings"]["skips_shared_layers"] is False:
+            cause = "This Ollama runs the KV-shared layers for every prompt token, which llama.cpp skips."
+            yield finding("server", f"{gap} {cause} Upgrade it, and measure again:", expected["value"], again)
+        else:
+            is_split = run["settings"]["device"] == "cpu+gpu"
+            cause = (
+                "Part of the model is on the CPU." if is_split else "Its threads, batch size or GPU layers may be off."
+            )
+            tune = retest.line("tune", data, run, [runtime if run["runtime"] == "ollama" else "llama.cpp"])
+            yield finding("server", f"{gap} {cause} Search for better settings:", expected["value"], tune)
     if name == "decode" and (smaller := diagnosis["smaller"]) and name in smaller["phases"]:
         ratio = smaller["phases"][name]["seconds"]["value"] / expected["value"]
         where = retest.where_to_get(smaller["settings"]["model"], True, smaller["weights"])

@@ -142,7 +142,11 @@ class Case:
 
     def notes(self, workload: Workload) -> Iterator[str]:
         if self.work.runtime.is_server:
-            yield "It is predicted as llama.cpp."
+            shares_kv = self.work.name == "ollama" and any(
+                each.kv_source is not None for each in self.work.spec.attentions
+            )
+            older = " Ollama before 0.30 runs the KV-shared layers in full, so its prefill is slower." * shares_kv
+            yield f"It is predicted as llama.cpp.{older}"
         if self.device.kind == "cuda" and self.device.has_given_peak:
             yield "tflop_s is taken as FP16 with FP16 sums, which for a GeForce is twice its rate with FP32 sums."
         if self.work.policy and self.work.policy.name != "none":

@@ -237,6 +237,13 @@ def test_a_report_without_ceilings_is_not_advised_to_be_overwritten(llama_8b):
         one(llama_8b, devices=pages.ROOT / "tests/saved/kv.json")
 
 
+def test_a_floor_here_takes_the_bandwidth_at_the_model_s_own_size(round_prices, tmp_path):
+    sizes = {"num_hidden_layers": 4, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    step = one(config_folder(tmp_path, {"model_type": "llama", **sizes}), threads=1)["phases"]["decode"]
+    assert 64 << 20 < (read := sum(each["bytes"] for each in step["components"])) < 256 << 20
+    assert step["floor_s"] == pytest.approx(read / probes.MEMORY, rel=0.02)
+
+
 def test_the_command_gives_one_table_and_every_format(llama_8b, tmp_path):
     names = [tmp_path / f"run{ending}" for ending in (".json", ".zip", ".html", ".md", ".csv", ".tex", ".trace.json")]
     outputs = [word for name in names for word in ("-o", name)]

@@ -1,5 +1,6 @@
 """Probes this machine's bandwidth and arithmetic, at the thread counts and working sets that a report needs."""
 
+import bisect
 import functools
 import time
 from collections import defaultdict
@@ -90,6 +91,14 @@ def probe(machine: Machine, threads: int, working_sets_bytes: Iterable[int], pro
     ceilings["read"] = [{"working_set_bytes": size, "samples": samples[size]} for size in sorted(samples)]
     if ceilings not in machine["ceilings"]:
         machine["ceilings"].append(ceilings)
+
+
+def add_working_set(ceilings: Ceilings, size_bytes: int) -> None:
+    """Without a probe of its own size, work would be held to the bandwidth of a far smaller one."""
+    sizes, size = [read["working_set_bytes"] for read in ceilings["read"]], _rounded(size_bytes)
+    if sizes[0] < size < sizes[-1] and size not in sizes:
+        samples = _read_samples(ceilings["threads"], size, False, _period())
+        ceilings["read"].insert(bisect.bisect(sizes, size), {"working_set_bytes": size, "samples": samples})
 
 
 def measure(

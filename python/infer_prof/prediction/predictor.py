@@ -83,6 +83,8 @@ class Predictor:
             own, why = self.prices(work, workload, device), None
         except NoBasis as error:
             own, why = None, str(error)
+        if own and device.is_here and self.here.ceilings:
+            ceilings.add_working_set(self.here.ceilings, work.plan.weight_bytes)
         case = Case(lambda: self.here, partial(self.prices, work, Workload(1, 2, 0, 1, 1)), work, device, own)
         fits, shares = case.fits(workload), case.gpu_shares(workload)
         prediction: SpeedPrediction = {

@@ -5,7 +5,9 @@ import dataclasses
 import hashlib
 from importlib import resources
 
-from infer_prof.pages.blocks import SETUP, Page, Section, Table
+from infer_prof.pages.blocks import SETUP, Page, Section, Table, plain
+
+_HALF_PAGE_CHARACTERS = 80
 
 
 def render(page: Page, *, embeds_plotly: bool = True) -> str:
@@ -28,7 +30,13 @@ def render(page: Page, *, embeds_plotly: bool = True) -> str:
 
 def _is_wide(section: Section) -> bool:
     """Tables go two abreast where they fit, and prose takes the whole width."""
-    return section.title != SETUP and not any(isinstance(block, Table) for block in section.blocks)
+    widths = [_characters(block) for block in section.blocks if isinstance(block, Table)]
+    return max(widths) > _HALF_PAGE_CHARACTERS if widths else section.title != SETUP
+
+
+def _characters(table: Table) -> int:
+    """Its width if no cell is folded."""
+    return sum(max(len(plain(cell.text)) for cell in column) + 2 for column in zip(*table.rows, strict=True))
 
 
 def _asset(name: str) -> str:

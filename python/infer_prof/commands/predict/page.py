@@ -16,6 +16,8 @@ from infer_prof.views import overview, predicted
 
 _KEYS = ("device", "runtime", "weights")
 _FIRST_COMPONENTS = 5
+# Beyond this, the slow devices would lie on the axis.
+_LOG_RATIO = 20
 
 Row = dict[str, Any]
 """A `SpeedPrediction`, whose fields are looked up by computed names."""
@@ -155,5 +157,10 @@ def charts(data: Data) -> Iterator[Chart]:
             ]
             values = (rate["value"] for rate in rates.values())
             traces += [series(title, place, rates, values, texts, error_y=whiskers(rates.values()))] if rates else []
-        axes = log_axis("tokens in the context"), axis("tokens/s", rangemode="tozero")
+        every = [value for trace in traces for value in trace["y"]] or [1]
+        is_spread = max(every) > _LOG_RATIO * min(every)
+        axes = (
+            log_axis("tokens in the context"),
+            log_axis("tokens/s") if is_spread else axis("tokens/s", rangemode="tozero"),
+        )
         yield plot(f"{phase.capitalize()} speed by context", "predicted, as far as it fits", traces, *axes)

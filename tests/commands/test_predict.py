@@ -244,6 +244,29 @@ def test_a_floor_here_takes_the_bandwidth_at_the_model_s_own_size(round_prices, 
     assert step["floor_s"] == pytest.approx(read / probes.MEMORY, rel=0.02)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "float32"])
+def test_torch_s_own_type_is_the_one_that_is_predicted(dtype, llama_8b, round_prices):
+    require("torch")
+    stored, own = one(llama_8b, "torch"), one(llama_8b, f"torch:dtype={dtype}")
+    assert (stored["weights"], own["weights"]) == ("bf16", "f32")
+    assert own["memory_bytes"]["weights"] == pytest.approx(4 * 8.03e9, rel=0.01)
+
+
+def test_torch_under_a_policy_has_no_speed(tiny_llama, round_prices):
+    require("torch")
+    found = one(tiny_llama, "torch", kv="quant")
+    assert found["decode_tok_s"] is None and "unpacks" in found["missing"]["decode_tok_s"]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "device"),
+    [("llama.cpp:gpu_layers=10", GPU(24)), ("ollama:gpu_layers=0", GPU(24)), ("torch:device=cuda", "here")],
+)
+def test_a_placement_that_would_be_ignored_is_refused(runtime, device, llama_8b):
+    with pytest.raises(InferProfError, match="name the device with --device"):
+        one(llama_8b, runtime, devices=device)
+
+
 def test_the_command_gives_one_table_and_every_format(llama_8b, tmp_path):
     names = [tmp_path / f"run{ending}" for ending in (".json", ".zip", ".html", ".md", ".csv", ".tex", ".trace.json")]
     outputs = [word for name in names for word in ("-o", name)]

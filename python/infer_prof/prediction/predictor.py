@@ -62,6 +62,8 @@ class Predictor:
             raise NoBasis("torch is calibrated here, and is not installed: pip install 'infer-prof[torch]'.")
         if name == "torch" and (work.weight_type.upper() not in FLOATS or len(work.plan.weight_types) > 1):
             raise NoBasis("torch runs weights as floats. Give --weights bf16, f16 or f32.")
+        if name == "torch" and work.policy and work.policy.name != "none":
+            raise NoBasis("torch unpacks a compressed cache at every step, which is not priced. Measure it with bench.")
         here = self.here
         assert here.ceilings
         groups = [op.group for op in (*work.decode(workload), *work.prefill(replace(workload, prompt_tokens=1)))]

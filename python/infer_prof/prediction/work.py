@@ -57,6 +57,12 @@ class Op(NamedTuple):
         return Op(*self[:3], *(factor * amount for amount in self[3:]))
 
 
+def weights_of(runtime: RuntimeSpec) -> str | None:
+    """The file type that its own options ask for."""
+    named: str | None = getattr(runtime.options, "weights", None) or getattr(runtime.options, "dtype", None)
+    return named and named.replace("float", "f")
+
+
 @dataclass
 class Work:
     """Reads the config or the GGUF's header, and no weights. `weights` is a file type to convert to."""

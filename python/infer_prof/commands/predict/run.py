@@ -17,7 +17,7 @@ from infer_prof.measure.settings import Settings
 from infer_prof.models import describe
 from infer_prof.prediction import devices
 from infer_prof.prediction.predictor import Predictor
-from infer_prof.prediction.work import Work
+from infer_prof.prediction.work import Work, weights_of
 from infer_prof.record.predictions import DOES_NOT_FIT, SpeedPrediction
 from infer_prof.runtimes import policies, registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload
@@ -54,7 +54,7 @@ def run(asked: Predict, progress: Progress) -> Data:
     with recording.keeping_finished(data, lambda: data["predictions"]):
         for device, spec, weights in cases:
             own = loading.source_of(name) if (name := _own_model(spec)) else source
-            work = Work(own, spec, getattr(spec.options, "weights", None) or weights)
+            work = Work(own, spec, weights_of(spec) or weights)
             data["predictions"].append(prediction := predictor.predict(work, workload, device))
             if asked.check and device.is_here:
                 _check(prediction, work, workload, asked, progress)
@@ -72,6 +72,14 @@ def _specs(asked: Predict, device: devices.Device) -> list[RuntimeSpec]:
     specs = plan.specs_of(asked.runtimes) or [registry.parse("native" if device.kind == "cpu" else "llama.cpp")]
     if any(spec.name == "openai" for spec in specs):
         raise InferProfError("openai is an interface, which says nothing of speed. Use -r llama.cpp for llama-server.")
+    for spec in specs:
+        placed = getattr(spec.options, "gpu_layers", None), getattr(spec.options, "device", None)
+        usual = (None, -1, 0, "cpu") if device.kind == "cpu" else (None, -1)
+        if any(each not in usual for each in placed):
+            raise InferProfError(
+                f"predict puts as much of the model on {device.name} as fits, so it can't follow {spec.label}. "
+                "Leave out gpu_layers and device, and name the device with --device."
+            )
     return policies.with_policies(specs, asked.kv)
 
 

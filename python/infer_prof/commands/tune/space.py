@@ -14,7 +14,7 @@ from infer_prof.models import Source
 from infer_prof.pages.text import duration, size
 from infer_prof.prediction import memory, prices
 from infer_prof.prediction.devices import Device
-from infer_prof.prediction.work import Work
+from infer_prof.prediction.work import Work, weights_of
 from infer_prof.record.schema import Machine
 from infer_prof.runtimes import policies
 from infer_prof.runtimes.protocol import Facts, RuntimeSpec, Setup, Workload
@@ -107,8 +107,7 @@ class Space:
 
     def _work(self, spec: RuntimeSpec) -> Work:
         assert self.source
-        weights = getattr(spec.options, "weights", None) or getattr(spec.options, "dtype", None)
-        return Work(self.source, spec, weights if weights in defaults.WEIGHT_TYPES else None)
+        return Work(self.source, spec, weights_of(spec))
 
     @cached_property
     def _has_costs(self) -> bool:

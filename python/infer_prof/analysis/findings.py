@@ -24,21 +24,21 @@ _PASSES = {"prefill": "the prompt", "decode": "a token"}
 
 
 def add(data: ReportData) -> None:
-    """In place, to a summarised report. They are about the first profiled runtime, on the last workload that it did."""
+    """In place, to a summarised report. What to change comes first, and then what bounds each phase."""
+    if found := [*_of_components(data), *server_findings.of(data)]:
+        data["findings"], data["findings_version"] = sorted(found, key=lambda each: each["code"] == "bound"), VERSION
+
+
+def _of_components(data: ReportData) -> Iterator[Finding]:
+    """They are about the first profiled runtime, on the last workload that it did."""
     runs = data["runs"]
-    if of_servers := list(server_findings.of(data)):
-        data["findings"], data["findings_version"] = of_servers, VERSION
     if not (profiled := [index for index, run in enumerate(runs) if run["phases"]]):
         return
     subject = _Subject(data, max(index for index in profiled if runs[index]["label"] == runs[profiled[0]]["label"]))
     changes = [*subject.weights(), *subject.threads(), *subject.cache(), *subject.runtimes()]
     worthwhile = [change for change in changes if _speedup(change) >= _LEAST_SPEEDUP]
-    data["findings"] = [
-        *sorted(worthwhile, key=lambda change: (_LOSSES.index(change["loss"]), -_speedup(change))),
-        *sorted(subject.bounds(), key=_speedup, reverse=True),
-        *of_servers,
-    ]
-    data["findings_version"] = VERSION
+    yield from sorted(worthwhile, key=lambda change: (_LOSSES.index(change["loss"]), -_speedup(change)))
+    yield from sorted(subject.bounds(), key=_speedup, reverse=True)
 
 
 def most_threads(data: ReportData) -> int:

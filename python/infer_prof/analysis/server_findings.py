@@ -15,8 +15,8 @@ def of(data: ReportData) -> Iterator[Finding]:
     diagnoses: list[Diagnosis] = cast(Any, data).get("diagnoses", [])
     for diagnosis in {data["runs"][each["run"]]["label"]: each for each in diagnoses}.values():
         if predicted := diagnosis["predicted"]:
-            found = [each for name in predicted["phases"] for each in _of_phase(data, diagnosis, predicted, name)]
-            yield from sorted(found, key=lambda finding: finding["code"] == "bound")
+            for name in predicted["phases"]:
+                yield from _of_phase(data, diagnosis, predicted, name)
 
 
 def _of_phase(data: ReportData, diagnosis: Diagnosis, predicted: SpeedPrediction, name: str) -> Iterator[Finding]:

@@ -72,7 +72,7 @@ class Subject:
         sample: Sample = self.call("run", fresh_request(self.workload, self.text, self.spec.is_server))
         first_s, last_s, self.prompt_tokens = sample.arrivals_s[0], sample.arrivals_s[-1], sample.prompt_tokens
         if sample.new_tokens == 1 < self.workload.new_tokens:
-            raise Failure("The model stopped at its first token. Give a --prompt that it answers at length.")
+            raise Failure("The model stopped at its first token. Give a --prompt that it goes on with, as raw text.")
         return first_s + (last_s - first_s) * (self.workload.new_tokens - 1) / max(sample.new_tokens - 1, 1)
 
     def facts(self) -> tuple[Facts, int | None]:

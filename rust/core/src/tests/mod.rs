@@ -47,14 +47,15 @@ impl Drop for TempFile {
     }
 }
 
-/// A set that is left out by mistake would pass every other test. `INFER_PROF_EXPECT_ISA` names the best one due.
+/// A set that is left out by mistake would pass every other test. `INFER_PROF_EXPECT_ISA` names the best one due,
+/// and the tests then run on it alone.
 #[test]
 fn the_best_kernel_set_is_the_expected_one() {
     let names: Vec<_> = Isa::under_test().into_iter().map(Isa::name).collect();
     println!("kernel sets under test: {names:?}");
-    assert!(names.contains(&"scalar"));
-    if let Ok(expected) = std::env::var("INFER_PROF_EXPECT_ISA") {
-        assert_eq!(Isa::select(None).unwrap().name(), expected);
+    match std::env::var("INFER_PROF_EXPECT_ISA") {
+        Ok(expected) => assert!(Isa::select(None).unwrap().name() == expected && names == [&expected]),
+        Err(_) => assert!(names.contains(&"scalar")),
     }
     assert!(Isa::select(Some("mmx")).unwrap_err().to_string().contains("Choose one of"));
 }

@@ -84,7 +84,9 @@ impl Isa {
         if cfg!(target_arch = "x86_64") {
             sets.extend([("wide model", F::WIDE_MODEL), ("amx model", F::WIDE_MODEL | F::AMX_MODEL)]);
         }
-        sets.into_iter().map(Self::new).collect()
+        // An emulator is slow, and is run once for each set.
+        let only = std::env::var("INFER_PROF_EXPECT_ISA").ok();
+        sets.into_iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name)).map(Self::new).collect()
     }
 
     /// The set of that name, or the best one.

@@ -51,6 +51,15 @@ def test_a_saved_report_of_each_kind_opens_and_survives_a_bundle(kind, tmp_path)
     assert places(tmp_path / "run.zip") == []
 
 
+@pytest.mark.parametrize(
+    ("name", "table"), [("bench-quality", "quality"), ("profile-server", "diagnosis"), ("kv-cluster", "policies")]
+)
+def test_saved_bundles_with_optional_fields_open_whole_and_verify(name, table):
+    report = Report.load(SAVED / f"{name}.zip")
+    jsonschema.validate(report.data, PUBLISHED)
+    assert report.tables[table] and places(SAVED / f"{name}.zip") == []
+
+
 def test_the_saved_bundle_opens_and_verifies():
     status, out, _ = command("verify", SAVED / "profile.zip")
     assert (status, "Verified" in out) == (0, True)

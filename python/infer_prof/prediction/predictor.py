@@ -110,7 +110,8 @@ class Predictor:
             "missing": {},
         }
         if fits is None:
-            reason = f"The device's memory is not known. Add it, as in {device.title}:memory_gb=32."
+            example = replace(device, given=device.given | {"memory_gb": "32"}).name
+            reason = f"The device's memory is not known. Add it, as in {example}."
             prediction["missing"] |= dict.fromkeys(("fits", "max_context"), reason)
         why = why or (DOES_NOT_FIT if shares is None else None)
         for name in PHASES:

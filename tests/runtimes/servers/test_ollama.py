@@ -75,7 +75,8 @@ class TestRealServer:
     @pytest.mark.usefixtures("probes")
     def test_a_profile_sets_it_beside_a_device_s_prediction_and_floor(self, ollama, smollm2, tag, tmp_path):
         """The devices are far from any that the server could run on, so that no verdict rests on its speed."""
-        asked = {"prompt_tokens": 16, "new_tokens": 3, "repeat": 1, "warmup": 0, "threads": 1}
+        # On a busy machine, a request of very few tokens may look like a burst, and then has no decode rate.
+        asked = {"prompt_tokens": 16, "new_tokens": 8, "repeat": 3, "warmup": 0, "threads": 1}
         fast = infer_prof.profile(tag, "ollama", device="cuda:bandwidth_gb_s=1e5,tflop_s=1e5", **asked)
         by_code = {each["code"]: each for each in fast.findings if each["phase"] == "decode"}
         assert by_code.keys() == {"server", "weights", "bound"} and by_code["server"]["command"].startswith(
@@ -105,6 +106,13 @@ class TestRealServer:
         shown = ollama.run("show", "peer-tuned", "--parameters").split()
         ollama.run("rm", "peer-tuned")
         assert shown[shown.index("num_thread") + 1] == str(tune["threads"]) and "num_batch" in shown
+        assert "num_ctx" not in shown, "the user's context is left as it is"
+
+    @pytest.mark.usefixtures("probes")
+    def test_bench_takes_several_of_its_models(self, tag):
+        asked = {"prompt_tokens": 8, "new_tokens": 1, "repeat": 1, "warmup": 0, "threads": 1}
+        runs = infer_prof.bench([f"ollama:{tag}", f"ollama:{tag}:latest"], "ollama", **asked).runs
+        assert [run["status"] for run in runs] == ["ok", "ok"], runs[0]["reason"]
 
     @pytest.mark.usefixtures("probes")
     def test_tune_gives_the_server_s_count_of_a_text_and_no_threads_that_it_did_not_ask_for(self, tag):

@@ -38,13 +38,14 @@ def _each_with(specs: list[RuntimeSpec], key: str, values: list[str]) -> list[Ru
     """Each runtime with each value of an option, apart from those that have their own, or no such option."""
     result = []
     for spec in specs or [registry.parse("native")]:
-        name, written = spec.name, spec.written
-        own = "dtype" if (name, key) == ("torch", "weights") else key
+        written = spec.written
+        own = "dtype" if (spec.name, key) == ("torch", "weights") else key
         if written is None or own in written or not hasattr(spec.options, own):
             result.append(spec)
             continue
         taken = [value for value in values if own != "dtype" or value in ("f32", "f16", "bf16")]
-        result += [policies.with_option(spec, own, value) for value in taken] or [spec]
+        names = (value.removeprefix("ollama:") if spec.is_server else value for value in taken)
+        result += [policies.with_option(spec, own, name) for name in names] or [spec]
     return result
 
 

@@ -21,7 +21,9 @@ def lines(spec: RuntimeSpec, setup: Setup, workload: Workload, facts: Facts, sou
     model = getattr(own, "model", None) or setup.model or "MODEL"
     if name == "ollama":
         values = {"num_thread": facts.threads, "num_batch": own.batch_size, "num_gpu": own.gpu_layers}
-        values |= {"draft_num_predict": own.draft_tokens or None, "num_ctx": facts.settings["context_tokens"]}
+        values["draft_num_predict"] = own.draft_tokens or None
+        # The workload's small context would cut the user's prompts. It matters only to how many layers fit.
+        values["num_ctx"] = facts.settings["context_tokens"] if (own.gpu_layers or 0) > 0 else None
         settings = (f"PARAMETER {key} {value}" for key, value in values.items() if value is not None)
         return [f"FROM {facts.model['name'].removeprefix('ollama:')}", *settings]
     if name != "llama.cpp":

@@ -42,10 +42,8 @@ def _of_phase(data: ReportData, diagnosis: Diagnosis, predicted: SpeedPrediction
             cause = "This Ollama runs the KV-shared layers for every prompt token, which llama.cpp skips."
             yield finding("server", f"{gap} {cause} Upgrade it, and measure again:", expected["value"], again)
         else:
-            is_split = run["settings"]["device"] == "cpu+gpu"
-            cause = (
-                "Part of the model is on the CPU." if is_split else "Its threads, batch size or GPU layers may be off."
-            )
+            cause = "Its threads, batch size or GPU layers may be off."
+            cause = "Part of the model is on the CPU." if run["settings"]["device"] == "cpu+gpu" else cause
             tune = retest.line("tune", data, run, [runtime if run["runtime"] == "ollama" else "llama.cpp"])
             yield finding("server", f"{gap} {cause} Search for better settings:", expected["value"], tune)
     if name == "decode" and (smaller := diagnosis["smaller"]) and name in smaller["phases"]:

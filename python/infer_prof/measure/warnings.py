@@ -108,10 +108,7 @@ def _of_steadiness(run: Run) -> Iterator[tuple[str, str]]:
             remedy = (
                 "Raise --warmup, or close other programs" if change < 0 else "Check for heat and for other programs"
             )
-            yield (
-                "drift",
-                f"{phase} time moved by {percent(change, 0, signed=True)} over the repeats. {remedy}.",
-            )
+            yield ("drift", f"{phase} time moved by {percent(change, 0, signed=True)} over the repeats. {remedy}.")
         elif (spread := metric["std"] / metric["mean"]) > _NOISY_SPREAD:
             noisy.append(f"{percent(spread, 0)} in {phase}")
     if noisy:

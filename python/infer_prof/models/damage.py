@@ -64,20 +64,8 @@ def require_filled(spec: Spec, checkpoint: Checkpoint, origin: str) -> None:
     Merged models zero the matrices that write to the residual stream, and tables have padding, so those are not asked.
     """
     present = checkpoint.tensors()
-    roles = (
-        "q",
-        "qkv",
-        "k",
-        "v",
-        "gate",
-        "up",
-        "gate_up",
-        "delta_qkv",
-        "delta_qkv_z",
-        "conv_in",
-        "head",
-        *(() if spec.norm_offset else ("final_norm",)),
-    )
+    roles = ["q", "qkv", "k", "v", "gate", "up", "gate_up", "delta_qkv", "delta_qkv_z", "conv_in", "head"]
+    roles += [] if spec.norm_offset else ["final_norm"]
     patterns = [spec.tensors[role] for role in roles if role in spec.tensors]
     for name in dict.fromkeys(pattern.format(layer) for layer in range(len(spec.layers)) for pattern in patterns):
         if name in present and (shape := present[name][1]):

@@ -144,10 +144,8 @@ class TransformersSource(Source):
         family = require_family(self.architecture)
         for config in (self._settings, self._text_settings):
             for key, unnamed in (("quantization", "MLX"), ("quantization_config", "an unnamed method")):
-                if (
-                    config.has(key)
-                    and (method := config.section(key).text("quant_method", unnamed)) != family.quant_method
-                ):
+                method = config.section(key).text("quant_method", unnamed)
+                if config.has(key) and method != family.quant_method:
                     _refuse_quantised(method)
             config.require("transformers_weights", *_WEIGHTS)
         return with_safetensors_names(family.spec(self._text_settings), family.names)

@@ -13,10 +13,7 @@ from infer_prof.prediction.case import Case, rate
 from infer_prof.prediction.devices import Device
 from infer_prof.prediction.prices import Calibrated, Prices, Published
 from infer_prof.prediction.work import FLOATS, Work
-from infer_prof.record.predictions import (
-    DOES_NOT_FIT,
-    SpeedPrediction,
-)
+from infer_prof.record.predictions import DOES_NOT_FIT, SpeedPrediction
 from infer_prof.record.schema import PHASES, Machine
 from infer_prof.runtimes import registry
 from infer_prof.runtimes.protocol import RuntimeSpec, Workload

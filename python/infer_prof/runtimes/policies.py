@@ -41,11 +41,8 @@ def _under(specs: list[RuntimeSpec], policies: list[Policy]) -> list[RuntimeSpec
 def with_option(spec: RuntimeSpec, key: str, value: str) -> RuntimeSpec:
     """For a runtime that was given as text."""
     written = {name: text for name, text in (spec.written or {}).items() if name != "kv"}
-    changed, policy = (
-        registry.spec_of(spec.name, written | {key: value}),
-        getattr(spec.options, "kv", None),
-    )
-    return _with_policy(changed, policy) if policy else changed
+    changed = registry.spec_of(spec.name, written | {key: value})
+    return _with_policy(changed, policy) if (policy := getattr(spec.options, "kv", None)) else changed
 
 
 def _with_policy(spec: RuntimeSpec, policy: Policy) -> RuntimeSpec:

@@ -12,6 +12,5 @@ BASES: dict[str | None, str] = {
 
 
 def ranged(estimate: Estimate) -> Text:
-    return *styled("bold", number(estimate["value"])), *styled(
-        "dim", f" {number(estimate['low'])}–{number(estimate['high'])}"
-    )
+    ends = f" {number(estimate['low'])}–{number(estimate['high'])}"
+    return *styled("bold", number(estimate["value"])), *styled("dim", ends)

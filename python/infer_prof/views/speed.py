@@ -50,21 +50,21 @@ def _work_line(data: ReportData, done: list[int]) -> str:
     )
 
 
-def _statistic(run: Run, name: str, key: str = "median") -> Any:
+def statistic(run: Run, name: str, key: str = "median") -> Any:
     metric: Any = run["metrics"].get(name)
     return metric and metric[key]
 
 
 def _spread(run: Run, name: str) -> str:
-    std = _statistic(run, name, "std")
-    return "" if std is None else f"±{std / _statistic(run, name, 'mean'):.0%}"
+    std = statistic(run, name, "std")
+    return "" if std is None else f"±{std / statistic(run, name, 'mean'):.0%}"
 
 
 def _headlines(run: Run, name: str) -> Headlines:
     figures = [
         (show(median), meaning, f"{name} · median {_spread(run, key)}".rstrip())
         for key, (meaning, show) in list(_METRICS.items())[:4]
-        if (median := _statistic(run, key))
+        if (median := statistic(run, key))
     ]
     return Headlines(figures)
 
@@ -79,8 +79,8 @@ def _side_by_side(runs: list[Run], done: list[int]) -> Iterator[Block]:
 
     rows = [
         names.columns(runs, index)
-        | {name: _statistic(runs[index], name) for name in (*_METRICS, "output_tok_s")}
-        | {f"{phase}_tok_s_std": _statistic(runs[index], f"{phase}_tok_s", "std") for phase in PHASES}
+        | {name: statistic(runs[index], name) for name in (*_METRICS, "output_tok_s")}
+        | {f"{phase}_tok_s_std": statistic(runs[index], f"{phase}_tok_s", "std") for phase in PHASES}
         | {"peak_memory_bytes": runs[index]["peak_memory_bytes"]}
         for index in done
     ]
@@ -101,13 +101,11 @@ def _titles(runs: list[Run]) -> Column:
 
 def _other_figures(run: Run) -> str:
     """A server's own rates, a GPU's gauges, and what a KV policy holds."""
-    own = [f"{phase} {number(rate)}" for phase in PHASES if (rate := _statistic(run, f"server_{phase}_tok_s"))]
+    own = [f"{phase} {number(rate)}" for phase in PHASES if (rate := statistic(run, f"server_{phase}_tok_s"))]
     gauges = (
-        f"{title} {show(value)}"
-        for key, (title, show) in _GAUGES.items()
-        if (value := _statistic(run, key)) is not None
+        f"{title} {show(value)}" for key, (title, show) in _GAUGES.items() if (value := statistic(run, key)) is not None
     )
-    held_bytes = "kv" in run["settings"] and _statistic(run, "kv_bytes")
+    held_bytes = "kv" in run["settings"] and statistic(run, "kv_bytes")
     cache = f"KV cache {size(held_bytes)} at the end" if held_bytes else None
     return joined(f"by the server's own clock: {', '.join(own)} tokens/s" if own else None, *gauges, cache)
 
@@ -157,7 +155,7 @@ def spreads(data: ReportData) -> Iterator[Block]:
     ]
     for index, run in enumerate(runs):
         if rows := [
-            names.columns(runs, index) | {"metric": name} | {key: _statistic(run, name, key) for key in _STATISTICS}
+            names.columns(runs, index) | {"metric": name} | {key: statistic(run, name, key) for key in _STATISTICS}
             for name in _METRICS
             if run["metrics"][name]
         ]:

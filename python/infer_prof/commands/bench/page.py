@@ -29,11 +29,7 @@ def _scored(data: ReportData) -> list[dict[str, Any]]:
             "weight_bytes": sum(run["settings"]["weight_types"].values()),
             **quality,
         }
-        | {
-            f"{phase}_tok_s": metric and metric["median"]
-            for phase in PHASES
-            for metric in [run["metrics"][f"{phase}_tok_s"]]
-        }
+        | {key: speed.statistic(run, key) for key in ("prefill_tok_s", "decode_tok_s")}
         for index, run in enumerate(runs)
         if (quality := run.get("quality")) and run["status"] == "ok"
     ]

@@ -76,11 +76,8 @@ def _parts(data: Data) -> Iterator[Block]:
     yield table(
         "parts",
         rows,
-        *(
-            label("part", of_row=lambda row: titles.get(row["part"], row["part"])),
-            Column("layer", "layer", "L{}".format),
-            Column("seconds", "time", duration),
-        ),
+        label("part", of_row=lambda row: titles.get(row["part"], row["part"])),
+        *(Column("layer", "layer", "L{}".format), Column("seconds", "time", duration)),
         *(Column("gb_s", "GB/s", number), Column("gflop_s", "GFLOP/s", number), label("data_in", "data in")),
         Column("efficiency", "% of peak", components.of_peak),
     )

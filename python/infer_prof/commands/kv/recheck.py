@@ -60,10 +60,8 @@ def _worker_faults(kv: KvSection) -> Iterator[tuple[str, str]]:
     workers = kv.get("workers", [])
     for number, worker in enumerate(workers):
         peer = next(each for each in workers if each["machine"] == worker["machine"])
-        if (worker["model_sha256"], worker["software_sha256"]) != (
-            model_hash(kv["config"]),
-            workers[0]["software_sha256"],
-        ):
+        wanted = model_hash(kv["config"]), workers[0]["software_sha256"]
+        if (worker["model_sha256"], worker["software_sha256"]) != wanted:
             yield f"workers[{number}]", "It had another model or another build than the rest."
         if (worker["hardware"], worker["runtime"]) != (peer["hardware"], peer["runtime"]):
             yield f"workers[{number}]", f"It is unlike the others of machine {worker['machine']}."

@@ -124,11 +124,8 @@ def _identity(described: KvConfig, report: Data, is_cluster: bool) -> dict[str, 
 
 
 def _describe(report: Data, loaded: Loaded) -> None:
-    report["model"], report["kv"]["runtime"], report["kv"]["notes"] = (
-        loaded["model"],
-        loaded["runtime"],
-        loaded["notes"],
-    )
+    report["model"] = loaded["model"]
+    report["kv"]["runtime"], report["kv"]["notes"] = loaded["runtime"], loaded["notes"]
     report["software"]["libraries"] |= loaded["libraries"]
 
 

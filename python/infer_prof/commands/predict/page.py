@@ -159,8 +159,6 @@ def charts(data: Data) -> Iterator[Chart]:
             traces += [series(title, place, rates, values, texts, error_y=whiskers(rates.values()))] if rates else []
         every = [value for trace in traces for value in trace["y"]] or [1]
         is_spread = max(every) > _LOG_RATIO * min(every)
-        axes = (
-            log_axis("tokens in the context"),
-            log_axis("tokens/s") if is_spread else axis("tokens/s", rangemode="tozero"),
-        )
+        y_axis = log_axis("tokens/s") if is_spread else axis("tokens/s", rangemode="tozero")
+        axes = log_axis("tokens in the context"), y_axis
         yield plot(f"{phase.capitalize()} speed by context", "predicted, as far as it fits", traces, *axes)

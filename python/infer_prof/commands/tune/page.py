@@ -5,19 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from infer_prof.commands.tune.section import Data, Trial, is_gain, title
-from infer_prof.pages.blocks import (
-    Block,
-    Code,
-    Column,
-    Heading,
-    bars,
-    facts,
-    label,
-    note,
-    styled,
-    table,
-    text,
-)
+from infer_prof.pages.blocks import Block, Code, Column, Heading, bars, facts, label, note, styled, table, text
 from infer_prof.pages.charts import Chart, axis, bar_series, plot, rows_axis
 from infer_prof.pages.charts import label as tooltip
 from infer_prof.pages.text import counted, duration, joined, times, with_interval

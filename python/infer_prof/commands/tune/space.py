@@ -97,10 +97,8 @@ class Space:
         spec, setup, workload = self.start, self.setup, self.workload
         for key, value in choice.items():
             if value != KEPT and key == "threads":
-                setup, workload = (
-                    replace(setup, threads=int(value), threads_given=True),
-                    replace(workload, threads=int(value)),
-                )
+                setup = replace(setup, threads=int(value), threads_given=True)
+                workload = replace(workload, threads=int(value))
             elif value != KEPT:
                 spec = policies.with_option(spec, key, value)
         return spec, setup, workload

@@ -281,11 +281,7 @@ class OllamaRuntime(server.ServerRuntime[OllamaOptions]):
                 "batch_size": self.options.batch_size,
                 "draft_tokens": self.options.draft_tokens,
             },
-            model={
-                "name": f"ollama:{self._tag}",
-                "architecture": self._architecture,
-                "hidden_size": self._hidden_size,
-            },
+            model={"name": f"ollama:{self._tag}", "architecture": self._architecture, "hidden_size": self._hidden_size},
         )
 
     def close(self) -> None:

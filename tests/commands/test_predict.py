@@ -43,7 +43,7 @@ def round_prices(monkeypatch):
     """A nanosecond a byte and a picosecond a FLOP for products, and nothing for the rest."""
 
     def priced(_, groups, *__):
-        return {group: Price(*((1e-9, 1e-12) if group.dtype else (0, 0)), 0, 1) for group in [SMALL, *groups]}
+        return {group: Price(*((1e-9, 1e-12) if group.dtype else (0, 0)), 0, 1, 0) for group in [SMALL, *groups]}
 
     monkeypatch.setattr(calibration.Calibration, "prices", priced)
 

@@ -1,7 +1,5 @@
 """Predicts the time of a pass after one change, from the spans and ceilings of a report."""
 
-from typing import cast
-
 from infer_prof.analysis import breakdown, floors
 from infer_prof.record.schema import Ceilings, Finding, Forecast, ModelInfo, Phase, Run, Span
 
@@ -16,9 +14,17 @@ def of(before_s: float, after_s: float, *, is_limit: bool = False) -> Forecast:
 def finding(
     code: str, run: int, phase: str, message: str, command: str, forecast: Forecast | None, loss: str | None = None
 ) -> Finding:
-    stake_s = forecast["before_s"] - forecast["after_s"] if forecast else None
-    about = {"code": code, "run": run, "phase": phase, "message": message, "at_stake_s": stake_s}
-    return cast(Finding, about | {"prediction": forecast, "side_effect": None, "loss": loss, "command": command})
+    return Finding(
+        code=code,
+        run=run,
+        phase=phase,
+        message=message,
+        at_stake_s=forecast["before_s"] - forecast["after_s"] if forecast else None,
+        prediction=forecast,
+        side_effect=None,
+        loss=loss,
+        command=command,
+    )
 
 
 def _stored_bytes(span: Span) -> int:

@@ -10,10 +10,9 @@ def log_softmax(logits: NDArray[np.floating]) -> NDArray[np.float64]:
     return shifted - float(np.log(np.exp(shifted).sum()))
 
 
-def divergence(ours: NDArray[np.floating], theirs: NDArray[np.floating]) -> float:
-    """KL(theirs ‖ ours) of two rows of logits, in nats."""
-    wanted = log_softmax(theirs)
-    return float(np.exp(wanted) @ (wanted - log_softmax(ours)))
+def divergence(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> float:
+    """KL(theirs ‖ ours) in nats, of two results of `log_softmax`."""
+    return float(np.exp(theirs) @ (theirs - ours))
 
 
 def perplexity(logits: NDArray[np.floating], ids: list[int]) -> float:

@@ -51,7 +51,7 @@ class Price(NamedTuple):
     """The probe's peak memory beyond what its plan explains."""
     copies: int
     """Of its weights in memory."""
-    pace: float = 0.0
+    pace: float
     """The machine's when it was measured: the geometric mean of its bandwidth and its f32 peak."""
 
 

@@ -86,7 +86,8 @@ def _quality(
     figures = []
     for span, own_rows, reference_rows in zip(spans, logits, reference, strict=True):
         for token, ours, theirs in zip(span[1:], own_rows, reference_rows, strict=True):
-            figures.append((divergence(ours, theirs), ours.argmax() == theirs.argmax(), -log_softmax(ours)[token]))
+            own = log_softmax(ours)
+            figures.append((divergence(own, log_softmax(theirs)), ours.argmax() == theirs.argmax(), -own[token]))
     kl, top1, surprisal = np.mean(figures, axis=0).tolist()
     perplexity = float(np.exp(min(surprisal, 700)))
     return Quality(reference=label, tokens=len(figures), kl=kl, top1=top1, perplexity=perplexity)

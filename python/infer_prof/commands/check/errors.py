@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infer_prof.commands.check.section import CheckLogits
-from infer_prof.engine.likelihood import divergence
+from infer_prof.engine.likelihood import divergence, log_softmax
 
 
 def token_errors(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -26,7 +26,7 @@ def logit_errors(actual: NDArray[np.float32], wanted: NDArray[np.float32]) -> Ch
         error_square += float(np.square(ours - theirs).sum())
         size_square += float(np.square(theirs).sum())
         largest = max(largest, float(np.abs(ours - theirs).max()))
-        kls.append(divergence(ours, theirs))
+        kls.append(divergence(log_softmax(ours), log_softmax(theirs)))
     return {
         "relative_error": (error_square / (size_square or 1.0)) ** 0.5,
         "max_error": largest,

@@ -148,14 +148,15 @@ def _versus(result: KvResult, key: str) -> Any:
 
 def _policies(kv: KvSection, ran: list[KvTaskSummary], results: dict[str, list[KvResult]]) -> Iterator[Block]:
     """Every policy on every task. The cache and the speed are those of the first task of each table."""
-    metrics, names = ({task["label"]: task.get(key) for task in kv["config"]["tasks"]} for key in ("metric", "name"))
+    metrics = {task["label"]: task["metric"] for task in kv["config"]["tasks"]}
+    names = {task["label"]: task["name"] for task in kv["config"]["tasks"]}
     kinds = Counter(map(names.get, results))
     yield Heading("Policies", "perplexity: lower is better · scores: out of 100")
     for summaries in (ran[first : first + _TASKS_IN_A_TABLE] for first in range(0, len(ran), _TASKS_IN_A_TABLE)):
         rows, records = dict[str, dict[str, Any]](), []
         columns = [label("policy"), Column("ratio", "smaller", times), _value("speedup", "decode", times)]
         for summary in summaries:
-            task, kind = summary["task"], str(names[summary["task"]])
+            task, kind = summary["task"], names[summary["task"]]
             columns.append(
                 _value(task, kind if kinds[kind] == 1 else task, number if metrics[task] == PERPLEXITY else _score)
             )
